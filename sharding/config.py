@@ -190,6 +190,11 @@ def without_flags_placing(config: SpmdConfig) -> SpmdConfig:
     return _of(kept)
 
 
+def without_cpu_devices(config: SpmdConfig) -> SpmdConfig:
+    """For a caller that has split the CPU itself."""
+    return _of({key: each for key, each in config._settings.items() if key != "cpu_devices"})
+
+
 def _within(key: str, setting: _Setting, names: Collection[str]) -> _Setting:
     value = setting.value
     if key == "partition":

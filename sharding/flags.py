@@ -46,6 +46,11 @@ def hosts() -> dict[str, Any]:
     return _read(_HOSTS)
 
 
+def every(with_hosts: bool) -> list[flags.Flag[Any]]:
+    holders = [*_SETTINGS.values(), *(_HOSTS.values() if with_hosts else ())]
+    return [flags.FLAGS[each.name] for each in holders]
+
+
 def _read(holders: dict[str, Any]) -> dict[str, Any]:
     # Looked up this way, a flag that has not been parsed gives its default and no error.
     values = {

@@ -68,15 +68,25 @@ def named_arguments(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Named:
     """Paths such as params/embed/table, in the order of `jax.tree.leaves((args, kwargs))`."""
-    try:
-        parameters = list(inspect.signature(fn).parameters.values())
-    except ValueError:  # a built-in
-        parameters = []
-    names = [each.name for each in parameters if each.kind < each.VAR_POSITIONAL][: len(args)]
-    rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "args")
-    names += [f"{rest}/{at}" for at in range(len(args) - len(names))]
+    names = positional_names(fn, len(args), "{}/{}")
     pairs = [*zip(names, args, strict=True), *sorted(kwargs.items(), key=lambda each: each[0])]
     return [each for name, tree in pairs for each in named_leaves(tree, name)]
+
+
+def positional_names(fn: Callable[..., Any], count: int, form: str) -> list[str]:
+    """Of the first `count` arguments. `form` names one of the `*args` by its index."""
+    names, rest = positional_parameters(fn)
+    return [*names[:count], *(form.format(rest, at) for at in range(count - len(names)))]
+
+
+def positional_parameters(fn: Callable[..., Any]) -> tuple[list[str], str]:
+    """Their names, and that of the `*args`."""
+    try:
+        parameters = list(inspect.signature(fn).parameters.values())
+    except (TypeError, ValueError):  # a built-in
+        parameters = []
+    rest = next((each.name for each in parameters if each.kind == each.VAR_POSITIONAL), "args")
+    return [each.name for each in parameters if each.kind < each.VAR_POSITIONAL], rest
 
 
 def named_leaves(tree: Any, root: str) -> Named:
@@ -101,7 +111,7 @@ def _first_match(
 
 def placed(config: SpmdConfig, mesh: AnyMesh, leaves: Named, abstractly: bool) -> list[Any]:
     """Arrays that no rule names keep a layout on the mesh's axes, and else are replicated."""
-    moved = []
+    results = []
     for (_, leaf), layout in zip(leaves, ruled_layouts(config, leaves), strict=True):
         current = getattr(leaf, "sharding", None)
         if _is_array(leaf):
@@ -113,17 +123,20 @@ def placed(config: SpmdConfig, mesh: AnyMesh, leaves: Named, abstractly: bool) -
                 wanted = current if current.mesh == mesh else current.update(mesh=mesh)
             else:
                 wanted = NamedSharding(mesh, jax.P())
-            leaf = leaf if current == wanted else _moved(leaf, wanted, abstractly)
-        moved.append(leaf)
-    return moved
+            leaf = moved(leaf, wanted, abstractly)
+        results.append(leaf)
+    return results
 
 
-def _moved(leaf: Any, sharding: NamedSharding, abstractly: bool) -> Any:
+def moved(leaf: Any, sharding: Any, abstractly: bool = False) -> Any:
+    if getattr(leaf, "sharding", None) == sharding:
+        return leaf
     if abstractly:
         dtype = jax.dtypes.canonicalize_dtype(leaf.dtype, allow_extended_dtype=True)
         weak = getattr(leaf, "weak_type", False)
         return jax.ShapeDtypeStruct(leaf.shape, dtype, sharding=sharding, weak_type=weak)
-    plain = isinstance(leaf.dtype, np.dtype) and not getattr(leaf, "weak_type", False)
+    plain = _is_array(leaf) and isinstance(leaf.dtype, np.dtype)
+    plain = plain and not getattr(leaf, "weak_type", False)
     if plain and not sharding.is_fully_addressable and getattr(leaf, "is_fully_addressable", True):
         # Every process holds it whole. `device_put` would send it round to check that.
         return jax.make_array_from_callback(leaf.shape, sharding, np.asarray(leaf).__getitem__)

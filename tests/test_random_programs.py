@@ -34,6 +34,7 @@ BATCH = 100  # programs in one test, so that a long run spreads over the cores
 def fire_at_any_size(patch):
     patch.setattr(costs, "_LEAST_SAVING", -math.inf)
     patch.setattr(selection, "_MOST_KEPT", 1)
+    patch.setattr(cumulative, "_LEAST_LENGTH", 1)
     patch.setattr(chunking, "_TOKENS", 4)
     for module, *names in (
         (costs, "_LEAST_GAIN"),
@@ -44,7 +45,7 @@ def fire_at_any_size(patch):
         (chunking, "_LEAST_LOGITS"),
         (short_axes, "_LEAST_TERMS"),
         (convolution, "_LEAST_SIGNAL_PER_TAP"),
-        (cumulative, "_LEAST_ELEMENTS", "_LEAST_LENGTH"),
+        (cumulative, "_LEAST_ELEMENTS"),
         *((each, "_LEAST_ELEMENTS") for each in (selection, transformers, kernels)),
     ):
         for name in names:

@@ -1,5 +1,13 @@
 """An optimising front end for XLA: write `@tracer.compile` where you would write `@jax.jit`."""
 
+import os as _os
+import sys as _sys
+
+_STARTED_AS = _sys.orig_argv[-len(_sys.argv)] if _sys.argv[:1] == ["-m"] else "".join(_sys.argv[:1])
+if _os.path.basename(_STARTED_AS) in ("tracer", "-mtracer", "tracer.exe"):
+    # The command must find our packages, whatever the folder that it is started in holds.
+    _sys.path.insert(0, _os.path.dirname(_os.path.dirname(_os.path.abspath(__file__))))
+
 import lowering as _lowering
 import sharding as _sharding
 
@@ -13,6 +21,8 @@ for _package, _mark in ((_lowering, "Unsuitable"), (_sharding, "SpmdConfig")):
 from sharding import SpmdConfig
 from sharding.startup import start_when_flags_are_parsed as _start_when_flags_are_parsed
 from tracer import gradients, optim
+from tracer.artifacts import ArtifactError, export, load
+from tracer.caching import enable_cache
 from tracer.decorator import compile
 from tracer.gradients.api import differentiable, grad, value_and_grad
 from tracer.gradients.checking import check_gradients
@@ -22,7 +32,8 @@ from tracer.inspection import capture
 from tracer.ir.compat import hide_frames as _hide_frames
 from tracer.ir.sources import OWN_DIRECTORIES as _OWN_DIRECTORIES
 from tracer.pipeline import PassSkippedWarning
-from tracer.report import explain
+from tracer.recompiling import RecompilationWarning
+from tracer.reporting import explain
 from tracer.rewrites.patterns import op, var
 from tracer.rewrites.rule import Decline, rewrite
 from tracer.verification import VerificationError, verify
@@ -32,18 +43,23 @@ for _directory in _OWN_DIRECTORIES:
 _start_when_flags_are_parsed()
 
 __all__ = [
+    "ArtifactError",
     "Decline",
     "PassSkippedWarning",
+    "RecompilationWarning",
     "SpmdConfig",
     "VerificationError",
     "capture",
     "check_gradients",
     "compile",
     "differentiable",
+    "enable_cache",
     "explain",
+    "export",
     "find_nan",
     "grad",
     "gradients",
+    "load",
     "op",
     "optim",
     "register_gradient",

@@ -11,9 +11,11 @@ from typing import Any, overload
 import jax
 
 from sharding import SpmdConfig
-from tracer.ir.compat import IN_PLACE_OPTIONS, at_top_level
+from tracer.arguments import named
+from tracer.ir.compat import IN_PLACE_OPTIONS, at_top_level, dispatch_counter
 from tracer.ir.tracing import Inner, inner_functions
 from tracer.options import Options
+from tracer.recompiling import History
 from tracer.rewrites.rule import Rule
 from tracer.spreading import Arguments, Spread, config_in_force
 from tracer.staging import (
@@ -21,6 +23,7 @@ from tracer.staging import (
     InPlaceNeeded,
     PlacementNeeded,
     Staged,
+    function_name,
     with_real_arguments,
 )
 from tracer.target import Numerics, read_placement
@@ -35,6 +38,15 @@ class _Jits:
         self.by_circumstances: dict[Circumstances, Any] = {}
         self.usual: Any = None  # the one for every outermost call, while one serves them all
         self.reads_placement = self.in_place = False
+        self.history = History()
+        # JAX compiles for another device or sharding without tracing. Only this count shows it.
+        self.entries: Callable[[], int] = int
+
+    def add(self, circumstances: Circumstances, jitted: Any) -> Any:
+        jitted = self.by_circumstances.setdefault(circumstances, jitted)
+        counters = [dispatch_counter(each) for each in list(self.by_circumstances.values())]
+        self.entries = counters[0] if len(counters) == 1 else lambda: sum(x() for x in counters)
+        return jitted
 
     def provide(self, need: Exception) -> None:
         """Give later calls what a trace asked for. Each has a cost, so neither is the default."""
@@ -89,12 +101,15 @@ class Compiled:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         while True:
             try:
-                if usual := at_top_level() and self._jits.usual:
-                    return usual(*args, **kwargs)
-                jitted, (args, kwargs) = self._choose((args, kwargs), runs=True)
-                return jitted(*args, **kwargs)
+                if not (jitted := at_top_level() and self._jits.usual):
+                    jitted, (args, kwargs) = self._choose((args, kwargs), runs=True)
+                result = jitted(*args, **kwargs)
             except (PlacementNeeded, InPlaceNeeded) as need:
                 self._jits.provide(need)
+            else:
+                if self._jits.entries() != self._jits.history.entries:
+                    self._note_call(args, kwargs)
+                return result
 
     def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
         while True:
@@ -103,6 +118,8 @@ class Compiled:
                 return jitted.trace(*args, **kwargs)
             except (PlacementNeeded, InPlaceNeeded) as need:
                 self._jits.provide(need)
+            finally:
+                self._jits.history.traced = False  # only calls count
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
         self._spread((args, kwargs), runs=False, needs_devices=True)  # for the error that it gives
@@ -118,9 +135,21 @@ class Compiled:
             *(x for each in sharing for x in each.by_circumstances.values()),
         ):
             jitted.clear_cache()
+        for each in sharing:
+            each.history.forget()
+
+    @property
+    def recompilations(self) -> list[str]:
+        """For each call that compiled the function again, what had changed. The last 64."""
+        return list(self._jits.history.reasons)
 
     def _cache_size(self) -> int:
-        return sum(jitted._cache_size() for jitted in list(self._jits.by_circumstances.values()))
+        return self._jits.entries()
+
+    def _note_call(self, args: Any, kwargs: Any) -> None:
+        if at_top_level():
+            arguments = named(self.fn, self.jit_options, args, kwargs)
+            self._jits.history.note_call(function_name(self.fn), arguments, self._jits.entries())
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -182,9 +211,8 @@ class Compiled:
         return jitted, arguments
 
     def _jit_for(self, circumstances: Circumstances) -> Any:
-        jits = self._jits.by_circumstances
-        if (jitted := jits.get(circumstances)) is None:
-            jitted = jits.setdefault(circumstances, self._new_jit(circumstances))
+        if (jitted := self._jits.by_circumstances.get(circumstances)) is None:
+            jitted = self._jits.add(circumstances, self._new_jit(circumstances))
         return jitted
 
     def _new_jit(self, circumstances: Circumstances) -> Any:
@@ -192,7 +220,8 @@ class Compiled:
         if circumstances.in_place:
             given = options.get("compiler_options") or {}
             options["compiler_options"] = {**IN_PLACE_OPTIONS, **given}
-        return jax.jit(Staged(self.fn, self.jit_options, self.options, circumstances), **options)
+        staged = Staged(self.fn, self.jit_options, self.options, circumstances, self._jits.history)
+        return jax.jit(staged, **options)
 
 
 def _is_many(option: Any) -> bool:

@@ -8,12 +8,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import jax
+from jax.tree_util import PyTreeDef
 
 from tracer.ir import compat
+from tracer.ir.graph import Graph
 from tracer.ir.tracing import Call, trace_call
 from tracer.options import Options
 from tracer.pipeline import PassSkippedWarning, Pipeline
 from tracer.planning import plan
+from tracer.recompiling import History
 from tracer.rewrites.inlining import SEALED
 from tracer.rewrites.optimisers import sparse_optimiser
 from tracer.rewrites.sparse import sparse_update
@@ -51,6 +54,25 @@ class Circumstances:
     may_time: bool = False  # whether it is called by `with_real_arguments`
 
 
+@dataclass(frozen=True)
+class Outcome:
+    """What came of one trace of a compiled function."""
+
+    fn: Callable[..., Any]
+    options: Options  # as they were given; the pipeline holds them as they were tuned
+    captured: Graph
+    planned: Graph
+    target: Target
+    pipeline: Pipeline
+    out_tree: PyTreeDef
+
+    @property
+    def writes_rows(self) -> bool:
+        return self.pipeline.fired(sparse_update) or self.pipeline.fired(sparse_optimiser)
+
+
+# While this holds a list, each trace adds its outcome.
+outcomes: ContextVar[list[Outcome] | None] = ContextVar("outcomes", default=None)
 _REAL_ARGUMENTS: ContextVar[Any] = ContextVar("real_arguments")
 
 
@@ -70,7 +92,7 @@ class Staged:
     keep that for as long as the user's function lives. A strong reference would keep both forever.
     """
 
-    __slots__ = ("__weakref__", "_circumstances", "_fn", "_jit_options", "_options")
+    __slots__ = ("__weakref__", "_circumstances", "_fn", "_history", "_jit_options", "_options")
 
     def __init__(
         self,
@@ -78,8 +100,9 @@ class Staged:
         jit_options: Mapping[str, Any],
         options: Options,
         circumstances: Circumstances,
+        history: History | None = None,
     ) -> None:
-        self._fn = weakref.ref(fn)
+        self._fn, self._history = weakref.ref(fn), history
         self._jit_options, self._options, self._circumstances = jit_options, options, circumstances
 
     @property
@@ -106,9 +129,15 @@ class Staged:
             pipeline.skip("autotuning", error)
         graph = plan(call.graph, target, pipeline)
         could_ask = compat.IN_PLACE_OPTIONS and target.outermost and target.platform == "cpu"
-        writes_rows = pipeline.fired(sparse_update) or pipeline.fired(sparse_optimiser)
-        if could_ask and writes_rows and not self._circumstances.in_place:
+        outcome = Outcome(
+            self.__wrapped__, self._options, call.graph, graph, target, pipeline, call.out_tree
+        )
+        if could_ask and outcome.writes_rows and not self._circumstances.in_place:
             raise InPlaceNeeded
+        if (watched := outcomes.get()) is not None:
+            watched.append(outcome)
+        if self._history and target.outermost:
+            self._history.note_trace()
         for fault in pipeline.faults:
             _warn(self.__wrapped__, fault)
         return held_to(call.out_shardings if self._circumstances.spread else (), call.replay(graph))

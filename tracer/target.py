@@ -19,12 +19,17 @@ Numerics = Literal["relaxed", "strict"]
 # Where each leaf of a call's arguments lies; None for a leaf that JAX is free to move.
 Placement = tuple[Sharding | None, ...]
 
+PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
+
+# The platform to plan for, if it is not the arguments'. JAX traces anew for each value.
+planning_for = jax.make_user_context(None)
+
 
 @dataclass(frozen=True)
 class Target:
     """Where and how a graph will run. `layouts` and `donated` have an entry per graph input."""
 
-    platform: str  # "cpu", "cuda", "rocm" or "tpu"
+    platform: str  # one of PLATFORMS
     numerics: Numerics
     layouts: tuple[Sharding | None, ...]  # None unless the input is known to span devices
     donated: tuple[bool, ...]
@@ -74,7 +79,7 @@ def describe_target(
         split = split or any(_automatic_devices(mesh) > 1 for mesh in _meshes(call.graph, context))
     split = split or (outermost and _types_are_split(call.graph))
     return Target(
-        platform=_platform(pinned, requested),
+        platform=planning_for.value or platform_of(pinned, requested),
         numerics=numerics,
         layouts=layouts,
         donated=tuple(outermost and each for each in call.donated),
@@ -151,7 +156,7 @@ def _shardings_within(graph: Graph) -> Iterator[Sharding]:
                     yield from (item for item in held if isinstance(item, Sharding))
 
 
-def _platform(pinned: Any, shardings: Sequence[Sharding | None]) -> str:
+def platform_of(pinned: Any, shardings: Sequence[Sharding | None]) -> str:
     """Follows JAX's own order of precedence."""
     placed = (
         next(iter(each.device_set))

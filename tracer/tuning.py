@@ -6,7 +6,6 @@ import math
 import os
 import platform
 import re
-import tempfile
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -17,7 +16,10 @@ from statistics import median
 from typing import Any
 
 import jax
+from jax.extend import backend
 
+from lowering.files import write_atomically
+from tracer.caching import cache_directory
 from tracer.ir import compat
 from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import as_function
@@ -47,7 +49,7 @@ def tuned(
     """`options`, with what was timed before, or is timed now if there are `operands` to run on."""
     if not options.autotune or obstacle(graph, target):
         return options
-    path = _directory() / f"{_fingerprint(graph, target, options)}.json"
+    path = cache_directory() / "tuning" / f"{_fingerprint(graph, target, options)}.json"
     if (known := _read(path, options)) or operands is None:
         return known or options
     with _ONE_AT_A_TIME, jax.core.eval_context():
@@ -62,6 +64,8 @@ def obstacle(graph: Graph, target: Target) -> str | None:
     """Why the graph cannot be timed."""
     if not target.outermost:
         return "an outer transformation hides the arguments"
+    if target.platform not in backend.backends():
+        return f"this machine has no {target.platform} device"
     if target.partitioned or jax.process_count() > 1:
         return "the program is split among devices"
     nodes = (node for each in silence(graph).walk() for node in each.nodes)
@@ -129,11 +133,6 @@ def _beats(challenger: Callable[[], float], holder: Callable[[], float]) -> bool
     return _LEAST_GAIN * median(times[challenger]) < median(times[holder])
 
 
-def _directory() -> Path:
-    usual = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "tracer"
-    return Path(os.environ.get("TRACER_CACHE_DIR") or usual) / "tuning"
-
-
 def _fingerprint(graph: Graph, target: Target, options: Options) -> str:
     program = re.sub(r"  # .*", "", format_graph(graph))  # moving a line changes no timing
     device = jax.devices(target.platform)[0].device_kind
@@ -160,7 +159,5 @@ def _write(path: Path, options: Options) -> None:
     )
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            (part := Path(scratch, path.name)).write_text(text)
-            part.replace(path)
+        write_atomically(path, text.encode())
         del _UNWRITTEN[path]

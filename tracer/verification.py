@@ -12,7 +12,7 @@ import numpy as np
 from tracer.decorator import Compiled
 from tracer.inspection import as_compiled, capture
 from tracer.ir.tracing import Inner, inner_functions
-from tracer.report import explain
+from tracer.reporting import explain
 from tracer.tolerance import Arrays, Tolerance
 
 

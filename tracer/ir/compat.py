@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 from jax._src import checkify as _checkify
+from jax._src import compilation_cache as _compilation_cache
 from jax._src import config as _config
 from jax._src import core as _core
 from jax._src import mesh as _mesh
@@ -49,6 +50,17 @@ def at_top_level() -> bool:
 def concrete_mesh() -> Any:
     """The mesh of `jax.set_mesh`. The public `get_mesh` refuses to tell under a trace."""
     return _mesh.get_concrete_mesh()
+
+
+def dispatch_counter(jitted: Any) -> Callable[[], int]:
+    """Tells, in a few nanoseconds, how many kinds of call a `jax.jit` has an executable for."""
+    return jitted._cache_size
+
+
+def keep_executables_in(store: Any) -> None:
+    """Have JAX's persistent cache use the `get` and `put` of `store` from now on."""
+    _compilation_cache.reset_cache()
+    _compilation_cache._cache = store
 
 
 def only_records(trace: Any) -> bool:

@@ -42,10 +42,25 @@ def user_line(sources: Iterable[SourceInfo]) -> Line:
             if code.co_filename.startswith(_MACHINERY):
                 continue
             line = Line(code.co_filename, traceback.code_addr2line(code, offset))
-            if not _is_installed(code.co_filename):
+            if not is_installed(code.co_filename):
                 return line
             in_library = in_library if in_library.path else line
     return in_library
+
+
+def user_frames(source: SourceInfo) -> list[tuple[str, Line]]:
+    """The user's functions that led to an operation, innermost first, and the line in each."""
+    traceback: Any = source.traceback
+    return [
+        (code.co_name, Line(code.co_filename, traceback.code_addr2line(code, offset)))
+        for code, offset in (zip(*traceback.raw_frames(), strict=True) if traceback else ())
+        if not (is_machinery(code.co_filename) or is_installed(code.co_filename))
+    ]
+
+
+def is_machinery(path: str) -> bool:
+    """Whether a file is JAX's or ours."""
+    return path.startswith(_MACHINERY)
 
 
 def calls_within_jax(source: SourceInfo) -> Iterable[CodeType]:
@@ -64,6 +79,6 @@ def called_from(source: SourceInfo, caller: SourceInfo) -> SourceInfo:
 
 
 @functools.cache
-def _is_installed(path: str) -> bool:
+def is_installed(path: str) -> bool:
     in_stdlib = path.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
     return in_stdlib or not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))

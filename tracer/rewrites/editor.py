@@ -12,6 +12,7 @@ from jax.extend import source_info_util
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.rewrites.cleanup import remove_dead_code
 from tracer.rewrites.inlining import splice
+from tracer.rewrites.rule import summary_of
 from tracer.rewrites.site import Site
 
 Arrays = dict[Value, Array]
@@ -27,6 +28,10 @@ class GraphRule:
 
     def __repr__(self) -> str:
         return f"<rewrite {self.name}>"
+
+    @property
+    def summary(self) -> str:
+        return summary_of(self.edit)
 
 
 def graph_rule(edit: Callable[["Editor"], None]) -> GraphRule:

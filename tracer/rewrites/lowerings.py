@@ -20,6 +20,7 @@ def _as_rule(entry: lowering.Lowering) -> Rule:
         except lowering.Unsuitable as refusal:
             raise Decline(str(refusal)) from None
 
+    lower.__doc__ = entry.compute.__doc__
     return Rule(entry.name, op(entry.primitive), entry.exact, lower, concerned, partitionable=False)
 
 

@@ -52,6 +52,10 @@ class Rule:
     def __repr__(self) -> str:
         return f"<rewrite {self.name}>"
 
+    @property
+    def summary(self) -> str:
+        return summary_of(self.replacement)
+
     def build(self, bindings: Bindings, site: Site) -> tuple[Graph, list[Value]]:
         """The replacement for the node at `site`, and the values that are its inputs."""
         wanted = inspect.signature(self.replacement).parameters
@@ -102,6 +106,11 @@ def rewrite(
         return rule
 
     return define
+
+
+def summary_of(fn: Callable[..., Any]) -> str:
+    """The first paragraph of a rule's docstring, which says why the rule holds."""
+    return " ".join((fn.__doc__ or "").split("\n\n")[0].split())
 
 
 def split_reason(site: Site) -> str:

@@ -1,0 +1,5 @@
+"""`python -m tracer` is the `tracer` command."""
+
+from tracer.command import main
+
+main()

@@ -1,0 +1,7 @@
+"""Compiled functions as files that run without their source."""
+
+from tracer.artifacts.artifact import load
+from tracer.artifacts.container import ArtifactError
+from tracer.artifacts.exporting import export
+
+__all__ = ["ArtifactError", "export", "load"]

@@ -1,0 +1,124 @@
+"""`export`: plans a function once for each platform, and writes down what calling it takes."""
+
+import dataclasses
+import os
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from tracer.arguments import named
+from tracer.artifacts import trees
+from tracer.artifacts.artifact import Artifact, static_text
+from tracer.decorator import Compiled
+from tracer.inspection import as_compiled
+from tracer.ir.sources import user_line
+from tracer.reporting import explain
+from tracer.staging import function_name
+from tracer.target import PLATFORMS, Target, planning_for
+
+
+def export(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    platforms: str | Iterable[str] | None = None,
+    path: str | os.PathLike[str] | None = None,
+    **kwargs: Any,
+) -> Artifact:
+    """`fn`, compiled for these arguments, as an artifact that runs without its source.
+
+    Nothing runs, so arguments may be `jax.ShapeDtypeStruct`s, with symbolic sizes too.
+
+    Args:
+      platforms: any of "cpu", "cuda", "rocm" and "tpu", whether or not this machine has them.
+        By default, the one that a call would run on.
+      path: where to write the artifact, atomically. `tracer.load` reads it.
+    """
+    chosen = None if platforms is None else checked_platforms(platforms)
+    step, bound = as_compiled(fn)
+    if bound:
+        raise TypeError(
+            f"A method cannot be exported with its self. Export {fn.__qualname__} "
+            "from the class, and pass the object as its first argument."
+        )
+    artifact = artifact_of(step, args, kwargs, chosen)
+    if path is not None:
+        artifact.save(path)
+    return artifact
+
+
+def artifact_of(step: Compiled, args: Any, kwargs: Any, platforms: list[Any] | None) -> Artifact:
+    programs, blobs = [], []
+    for platform in platforms or [None]:
+        with planning_for(platform):
+            program, exported, traced = _for_platform(step, args, kwargs)
+        programs.append(program)
+        blobs.append(bytes(_flattened(exported).serialize()))
+
+    known: dict[Any, int] = {}
+    arguments = [
+        {"key": each.key, "name": each.name, "static": static_text(each.value)}
+        if each.is_static
+        else {"key": each.key, "name": each.name, "tree": trees.describe(each.value, known, False)}
+        for each in named(step.fn, step.jit_options, args, kwargs)
+    ]
+    manifest = {
+        "function": function_name(step.fn),
+        "jax": jax.__version__,
+        "arguments": arguments,
+        "result": trees.describe(traced.out_info, known, True),
+        "donated": [at for at, x in enumerate(jax.tree.leaves(traced.args_info)) if x.donated],
+        "programs": programs,
+    }
+    return Artifact(manifest, blobs)
+
+
+def checked_platforms(given: str | Iterable[str]) -> list[Any]:
+    names = given.split(",") if isinstance(given, str) else given
+    platforms = list(dict.fromkeys(str(each).strip().lower() for each in names))
+    for each in platforms or [""]:
+        if each not in PLATFORMS:
+            raise ValueError(f"There is no platform {each!r}. Choose from {', '.join(PLATFORMS)}.")
+    return platforms
+
+
+def _for_platform(step: Compiled, args: Any, kwargs: Any) -> tuple[dict[str, Any], Any, Any]:
+    report = explain(step, *args, **kwargs)
+    outcome = report._outcome
+    for node in (node for each in outcome.captured.walk() for node in each.nodes):
+        if "callback" in node.op or node.op == "debug_print":
+            raise ValueError(
+                f"{user_line([node.source])}: {node.op} calls back into Python, which an artifact "
+                "does not hold. Leave it out of the function that you export."
+            )
+    if not all(each.is_array for each in outcome.captured.inputs):
+        raise ValueError("A function that takes or closes over a ref cannot be exported.")
+    traced = step.trace(*args, **kwargs)
+    exported = jax.export.export(step, platforms=[outcome.target.platform])(*args, **kwargs)
+    program = {
+        "platform": outcome.target.platform,
+        "rewrites": [each.rule for each in report.rewrites],
+        "writes_rows": outcome.writes_rows,
+        "mesh": _mesh(exported, outcome.target),
+    }
+    return program, exported, traced
+
+
+def _mesh(exported: jax.export.Exported, target: Target) -> list[Any] | None:
+    if exported.nr_devices == 1:
+        return None
+    typed = (each.sharding for each in (*exported.in_avals, *exported.out_avals))
+    meshes = (getattr(x, "mesh", None) for x in (*target.layouts, *target.out_layouts, *typed))
+    mesh = next((each for each in meshes if each and each.size == exported.nr_devices), None)
+    if mesh is None:
+        return [["devices", exported.nr_devices, "Auto"]]
+    axes = zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True)
+    return [[name, size, kind.name] for name, size, kind in axes]
+
+
+def _flattened(exported: jax.export.Exported) -> jax.export.Exported:
+    """JAX serialises only the trees that it has been taught. The manifest describes them all."""
+    inputs, outputs = (0,) * len(exported.in_avals), (0,) * len(exported.out_avals)
+    in_tree, out_tree = jax.tree.structure((inputs, {})), jax.tree.structure(outputs)
+    return dataclasses.replace(exported, in_tree=in_tree, out_tree=out_tree)

@@ -1,0 +1,171 @@
+"""What each command does."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from lowering.files import write_atomically
+from sharding import flags as spmd_flags
+from sharding import startup
+from sharding.config import SpmdConfig, View, configured_by_flags, merged, without_cpu_devices
+from sharding.placement import named_arguments
+from sharding.settings import REST, unknown
+from tracer.arguments import named, without_data
+from tracer.artifacts.exporting import artifact_of, checked_platforms
+from tracer.caching import enable_cache
+from tracer.command import script
+from tracer.command.choosing import with_step
+from tracer.command.recording import Recorder
+from tracer.command.usage import MOST_DEVICES, CommandError, Request
+from tracer.command.watching import watch
+from tracer.decorator import Compiled
+from tracer.options import Options
+from tracer.reporting import explain
+from tracer.target import planning_for
+
+_USUAL_DEVICES = 8
+_PLATFORM_OF_PRESETS = {"tpu": "tpu", "gpu": "cuda"}  # by how their names start
+
+
+def run(request: Request) -> int:
+    report = request.output("report")
+    with _in_one_line():
+        options = replace(_options(request), autotune=request.flags.autotune)
+        startup.start(configured_by_flags())
+        if request.flags.cache:
+            enable_cache()
+    recorder = Recorder(request.flags.verify, draws=report is not None)
+    watch(recorder, options)
+    status = script.run(request.argv)
+    sys.stdout.flush()
+    print(*recorder.lines(), sep="\n", file=sys.stderr)
+    if report:
+        _write(report, recorder.html(Path(request.argv[0]).name), status or 1)
+    return status or int(recorder.disagreed)
+
+
+def export(request: Request) -> int:
+    output, stablehlo = request.output("output"), request.output("stablehlo")
+    if not (output or stablehlo):
+        raise CommandError("export needs --output=step.tracer, or --stablehlo=step.mlir.")
+    with _in_one_line():
+        given = request.flags.platforms
+        platforms = None if given is None else checked_platforms(given)
+        options, config = _options(request), _rehearsed_config(request)
+    if stablehlo and platforms and len(platforms) > 1:
+        raise CommandError("--stablehlo holds one platform's program. Give --platforms only one.")
+
+    def act(step: Compiled, args: Any, kwargs: Any) -> None:
+        args, kwargs = _with_any_batch(step, args, kwargs, request.flags.batch)
+        artifact = artifact_of(_under(config, step), args, kwargs, platforms)
+        print(artifact)
+        if output:
+            artifact.save(output)
+            print(f"tracer: wrote {output}", file=sys.stderr)
+        if stablehlo:
+            _write(stablehlo, artifact.as_text())
+
+    with _in_one_line(status=1):
+        with_step(request.argv, request.flags.function, options, act)
+    return 0
+
+
+def plan(request: Request) -> int:
+    path, preset = request.output("report"), Path(request.flags.spmd_config or "").name
+    platform = request.flags.platform or _PLATFORM_OF_PRESETS.get(preset[:3].lower())
+    with _in_one_line():
+        options, config = _options(request), _rehearsed_config(request)
+    if config is None:
+        raise CommandError("plan needs a mesh, such as --spmd_config=gpu_8 or --spmd_mesh=data=8.")
+
+    def act(step: Compiled, args: Any, kwargs: Any) -> None:
+        with planning_for(platform):
+            report = explain(_under(config, step), *args, **kwargs)
+        print(report)
+        if report.target.mesh is None:
+            names = ", ".join(x.name for x in named(step.fn, step.jit_options, args, kwargs))
+            print(
+                f"Nothing is split. Say what should be, with --spmd_partition. It takes: {names}."
+            )
+        elif report.traffic and report.target.platform != "cpu":
+            print("That HLO is compiled for the CPU, split into as many devices.")
+        if path:
+            _write(path, report.html())
+
+    with _in_one_line(status=1):
+        with_step(request.argv, request.flags.function, options, act)
+    return 0
+
+
+BY_NAME: Mapping[str, Callable[[Request], int]] = {"run": run, "export": export, "plan": plan}
+
+
+def _options(request: Request) -> Options:
+    return Options.parse(request.flags.numerics, (), request.flags.disable_rewrites, None, False)
+
+
+def _rehearsed_config(request: Request) -> SpmdConfig | None:
+    """The flags' config, with the CPU split to stand in for its mesh.
+
+    The flags are then unset, so that what runs before the step is not copied to each device.
+    """
+    config, count = configured_by_flags(), request.flags.devices
+    view = View(config or SpmdConfig())
+    if isinstance(view.mesh, tuple):
+        fixed = math.prod(size for _, size in view.mesh if size != REST)
+        is_open = any(size == REST for _, size in view.mesh)
+        count = count or (fixed * math.ceil(_USUAL_DEVICES / fixed) if is_open else fixed)
+        if count % fixed or (count != fixed and not is_open):
+            needed = f"{'a multiple of ' * is_open}{fixed}"
+            raise ValueError(f"--devices={count} does not fit the mesh, which needs {needed}.")
+        if count > MOST_DEVICES:
+            raise ValueError(f"The mesh has {count} devices, and the limit is {MOST_DEVICES}.")
+    if count := count or view.cpu_devices:
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", count)
+    for flag in spmd_flags.every(with_hosts=False):
+        flag.unparse()
+    return config and without_cpu_devices(config)
+
+
+def _under(config: SpmdConfig | None, step: Compiled) -> Compiled:
+    if config is None:
+        return step
+    options = replace(step.options, spmd=merged(config, step.options.spmd))
+    return Compiled(step.fn, options, step.jit_options)
+
+
+def _with_any_batch(step: Compiled, args: Any, kwargs: Any, names: Sequence[str]) -> Any:
+    """The arguments, with one symbol for the first size of the arrays that `names` select."""
+    (batch,) = jax.export.symbolic_shape("batch")
+    paths = [path for path, _ in named_arguments(step.fn, args, kwargs)]
+    leaves, tree = jax.tree.flatten(without_data((args, kwargs)))
+    for name in names:
+        chosen = [at for at, path in enumerate(paths) if f"{path}/".startswith(f"{name}/")]
+        if not (chosen := [at for at in chosen if getattr(leaves[at], "shape", ())]):
+            known = dict.fromkeys("/".join(x.split("/")[: name.count("/") + 1]) for x in paths)
+            raise ValueError(f"--batch: {unknown('argument with an axis', name, known)}")
+        for at in chosen:
+            leaves[at] = leaves[at].update(shape=(batch, *leaves[at].shape[1:]))
+    return jax.tree.unflatten(tree, leaves)
+
+
+def _write(path: Path, contents: str, status: int = 1) -> None:
+    with _in_one_line(status):
+        write_atomically(path, contents.encode())
+    print(f"tracer: wrote {path}", file=sys.stderr)
+
+
+@contextmanager
+def _in_one_line(status: int = 2) -> Iterator[None]:
+    """For the errors that bad flags and files cause, where a traceback would not help."""
+    try:
+        yield
+    except (ValueError, OSError) as error:
+        raise CommandError(error, status) from None

@@ -1,0 +1,132 @@
+"""What `tracer run` learns of a script's functions, and how it tells."""
+
+import weakref
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import jax
+
+from tracer.command.watching import Watched
+from tracer.decorator import Compiled
+from tracer.inspection import capture
+from tracer.ir.jaxprs import as_function
+from tracer.ir.sources import Line
+from tracer.recompiling import WARN_AT
+from tracer.reporting import page, report_on, text
+from tracer.reporting.markup import Content, tag
+from tracer.rewrites.cleanup import silence
+from tracer.staging import Outcome, function_name
+from tracer.verification import VerificationError, verify
+
+_MOST_REPORTS = 4  # for one function, each with other rewrites
+_ENCLOSED = (
+    "It was called under a transformation. Under grad and vmap no rewrite applies: "
+    "jit the outermost function."
+)
+
+
+@dataclass
+class _Function:
+    """All the function objects that one line of the script makes."""
+
+    name: str
+    origin: Line | None
+    reports: dict[Any, list[str]] = field(default_factory=dict)  # as text, by what was decided
+    sections: list[Content] = field(default_factory=list)
+    recompilations: list[str] = field(default_factory=list)
+    objects: int = 0
+    is_interesting: bool = False
+    verdict: str | None = None
+
+    def remarks(self) -> Iterator[str]:
+        yield from text.recompilations(self.recompilations)
+        if self.objects >= WARN_AT:
+            yield (
+                f"{self.origin or 'A library'} made {self.objects} such functions, and each was "
+                "compiled anew. Make one, and pass what differs as an argument."
+            )
+        yield from [self.verdict] if self.verdict else ()
+
+
+class Recorder:
+    def __init__(self, verifies: bool, draws: bool) -> None:
+        self._verifies, self._draws = verifies, draws
+        self._functions: dict[tuple[str, Line | None], _Function] = {}
+        self._seen = weakref.WeakSet[Watched]()
+        self.disagreed = False
+
+    def before_call(self, step: Watched, args: Any, kwargs: Any) -> None:
+        if not self._verifies or step in self._seen:
+            return
+        self._seen.add(step)
+        function = self._function(step)
+        try:
+            function.verdict = _verdict(step.unwatched(), args, kwargs)
+        except VerificationError as error:
+            function.verdict, self.disagreed = f"DISAGREES with jax.jit: {error}", True
+            function.is_interesting = True
+            raise
+        except Exception as error:  # if it is the script's fault, the call will show it
+            function.verdict = f"Not verified: {type(error).__name__}: {error}".splitlines()[0]
+
+    def after_call(self, step: Watched, args: Any, kwargs: Any, traces: list[Outcome]) -> None:
+        function = self._function(step)
+        function.recompilations = step.recompilations or function.recompilations
+        if not traces:
+            return
+        outcome = traces[0]
+        function.objects += outcome.target.outermost and not step.recompilations
+        decided = (outcome.target.outermost, *outcome.pipeline.decisions)
+        if decided in function.reports or len(function.reports) == _MOST_REPORTS:
+            return
+        report = report_on(outcome, step.unwatched(), args, kwargs)
+        report = replace(report, recompilations=(), would_recompile=None)
+        is_enclosed = not outcome.target.outermost and not text.is_empty(report)
+        function.is_interesting |= not text.is_empty(report) or bool(report.faults)
+        function.reports[decided] = [*text.lines(report), *[_ENCLOSED] * is_enclosed]
+        if self._draws and (function.origin or function.is_interesting):
+            function.sections.append(page.section(report))
+
+    def lines(self) -> Iterator[str]:
+        shown = self._shown()
+        if not shown:
+            yield "tracer: the script called no function of its own that jax.jit had compiled."
+        for function in shown:
+            for first, *rest in function.reports.values() or [[function.name]]:
+                yield from ("", f"tracer: {first}", *rest)
+            yield from function.remarks()
+
+    def html(self, title: str) -> str:
+        contents: list[Content] = []
+        for function in sorted(self._shown(), key=lambda each: not each.is_interesting):
+            remarks = [tag("p", f"{function.name}: {each}") for each in function.remarks()]
+            contents += [function.sections, remarks]
+        return page.document(title, contents or [tag("p", self.lines())])
+
+    def _shown(self) -> list[_Function]:
+        """Libraries compile helpers of their own, which are noise unless a rule matched."""
+        functions = self._functions.values()
+        return [x for x in functions if (x.origin or x.is_interesting) and (x.reports or x.verdict)]
+
+    def _function(self, step: Watched) -> _Function:
+        key = function_name(step.fn), step.origin
+        return self._functions.setdefault(key, _Function(*key))
+
+
+def _verdict(step: Compiled, args: Any, kwargs: Any) -> str:
+    """Verifying runs the function again, which the script must not notice."""
+    if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((args, kwargs))):
+        return "Not verified: it was compiled ahead of time, for shapes without values."
+    graph = capture(step, *args, **kwargs)
+    silent = silence(graph)
+    nodes = (node for each in silent.walk() for node in each.nodes)
+    if any(node.effects and not node.involves_refs for node in nodes):
+        return "Not verified: running it again would repeat its side effects."
+    if silent is graph:
+        verify(step, *args, **kwargs)
+    else:
+        donated = tuple(at for at, gone in enumerate(graph.target.donated) if gone)
+        quiet = Compiled(as_function(silent), step.options, {"donate_argnums": donated})
+        verify(quiet, *graph.operands(args, kwargs))
+    return "Verified: its first call agrees with jax.jit."

@@ -1,0 +1,96 @@
+"""Puts `compile` in the place of `jax.jit`, and sees each call that a script makes of it."""
+
+import functools
+import sys
+from collections.abc import Callable
+from dataclasses import replace
+from types import FrameType
+from typing import Any, Protocol
+
+import jax
+
+import tracer
+from tracer.decorator import Compiled
+from tracer.ir.compat import at_top_level
+from tracer.ir.sources import Line, is_installed, is_machinery
+from tracer.options import Options
+from tracer.staging import Outcome, outcomes
+
+
+class Watcher(Protocol):
+    def before_call(self, step: "Watched", args: Any, kwargs: Any) -> None:
+        """Only for the calls that no transformation encloses, and those of `lower`."""
+
+    def after_call(self, step: "Watched", args: Any, kwargs: Any, traces: list[Outcome]) -> None:
+        """Only for the calls that traced or compiled `step`."""
+
+
+class Watched(Compiled):
+    __slots__ = ("origin", "watcher")
+    origin: Line | None  # where the script compiled it; None if a library did so for itself
+    watcher: Watcher
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._watch(super().__call__, args, kwargs)
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        return self._watch(super().trace, args, kwargs)
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.unwatched().eval_shape(*args, **kwargs)
+
+    def unwatched(self) -> Compiled:
+        """It shares this one's traces and executables."""
+        return Compiled(self.fn, self.options, self.jit_options)
+
+    def _watch(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        traces: list[Outcome] = []
+        compilations = self._jits.history.compilations
+        token = outcomes.set(traces)
+        try:
+            if at_top_level():
+                self.watcher.before_call(self, args, kwargs)
+            return call(*args, **kwargs)
+        finally:
+            outcomes.reset(token)
+            if traces or self._jits.history.compilations != compilations:
+                own = [x for x in traces if x.fn is self.fn and x.options == self.options]
+                self.watcher.after_call(self, args, kwargs, own)
+
+
+def watch(watcher: Watcher, options: Options) -> None:
+    """From now on. Only public names are replaced: JAX's own code needs its own jit."""
+    plain_jit, plain_compile = jax.jit, tracer.compile
+
+    def watched(*fn: Any, **given: Any) -> Any:
+        made: Any = plain_compile(*fn, **given)
+        if not isinstance(made, Compiled):  # a decorator with arguments
+            return functools.partial(watched, **given)
+        step = Watched(made.fn, _with_flags(made.options, options), made.jit_options)
+        step.watcher, step.origin = watcher, _origin(sys._getframe(1))
+        return step
+
+    @functools.wraps(plain_jit)
+    def jit(*fn: Any, **given: Any) -> Any:
+        ours = is_machinery(sys._getframe(1).f_code.co_filename)
+        return (plain_jit if ours else watched)(*fn, **given)
+
+    jax.jit, tracer.compile = jit, functools.wraps(plain_compile)(watched)
+
+
+def _with_flags(own: Options, flagged: Options) -> Options:
+    return replace(
+        own,
+        numerics="strict" if flagged.numerics == "strict" else own.numerics,
+        disabled=own.disabled | flagged.disabled,
+        autotune=own.autotune or flagged.autotune,
+    )
+
+
+def _origin(frame: FrameType | None) -> Line | None:
+    while frame:
+        path = frame.f_code.co_filename
+        if not (is_machinery(path) or is_installed(path)):
+            return Line(path, frame.f_lineno)
+        frame = None if frame.f_code.co_name == "<module>" else frame.f_back
+    return None

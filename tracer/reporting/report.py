@@ -1,0 +1,115 @@
+"""`explain`: what the optimiser does to a function, and what it leaves."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+from jax.sharding import AbstractMesh
+
+from lowering.traffic import collectives, total
+from tracer.arguments import named, without_data
+from tracer.decorator import Compiled
+from tracer.inspection import as_compiled, capture
+from tracer.partitioning import PlannedSite
+from tracer.pipeline import Pipeline
+from tracer.planning import plan
+from tracer.reporting import page, text
+from tracer.rewrites.driver import Decision
+from tracer.rewrites.inlining import SEALED, is_sealed
+from tracer.staging import Outcome, function_name
+from tracer.target import Target, planning_for
+from tracer.tuning import obstacle, tuned
+
+
+@dataclass(frozen=True, repr=False)
+class Report:
+    """Each decision has a `.rule`, a `.source` ("path:line") and, if declined, a `.reason`."""
+
+    function: str
+    target: Target
+    rewrites: list[Decision]
+    declined: list[Decision]
+    faults: list[str]
+    unopened: list[str]  # compiled functions that it calls, which have options of their own
+    sites: list[PlannedSite]  # each has an `.op`, a `.source` and a `.strategy`
+    _outcome: Outcome = field(compare=False)
+    _traced: Callable[[bool], jax.stages.Traced] = field(compare=False)  # ours, or jax.jit's
+    tuning: str | None = None  # what `autotune=True` did
+    recompilations: Sequence[str] = ()  # what had changed, each time that a call compiled again
+    would_recompile: str | None = None  # what is new in these arguments
+
+    @functools.cached_property
+    def traffic(self) -> tuple[float, float] | None:
+        """The bytes that each device receives per call under `compile`, and under `jax.jit`.
+
+        This compiles both. None if there are no devices to compile for.
+        """
+        if isinstance(self.target.mesh, AbstractMesh) or not self.target.outermost:
+            return None
+        executables = (self._traced(each).lower().compile() for each in (True, False))
+        ours, plain = (total(collectives(each.as_text() or "")) for each in executables)
+        return ours, plain
+
+    def html(self) -> str:
+        """One self-contained page: the rewrites, both graphs, the sharding plan, the StableHLO."""
+        return page.document(self.function, [page.section(self)])
+
+    def __repr__(self) -> str:
+        return "\n".join(text.lines(self))
+
+
+def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
+    """Report each rule that fires or declines when `fn` is compiled for these arguments.
+
+    Nothing runs and nothing is donated, so arguments may be `jax.ShapeDtypeStruct`s.
+    """
+    step, bound = as_compiled(fn)
+    graph = capture(fn, *args, **kwargs)
+    pipeline = Pipeline(tuned(graph, graph.target, step.options, operands=None))
+    planned = plan(graph, graph.target, pipeline)
+    outcome = Outcome(step.fn, step.options, graph, planned, graph.target, pipeline, graph.out_tree)
+    return report_on(outcome, step, (*bound, *args), kwargs)
+
+
+def report_on(outcome: Outcome, step: Compiled, args: Any, kwargs: Any) -> Report:
+    """The report on a trace of `step` that has been made, for these arguments."""
+    pipeline, target, platform = outcome.pipeline, outcome.target, planning_for.value
+    sealed = (node for each in outcome.captured.walk() for node in each.nodes if is_sealed(node))
+    decisions = [each for each in pipeline.decisions if not isinstance(each, PlannedSite)]
+    args, kwargs = without_data(step._spread((args, kwargs), runs=False)[1])
+
+    def traced(ours: bool) -> jax.stages.Traced:
+        options = dict(step.jit_options)
+        if any(target.out_layouts):
+            options["out_shardings"] = outcome.out_tree.unflatten(target.out_layouts)
+        with planning_for(platform):
+            return (step if ours else jax.jit(step.fn, **options)).trace(*args, **kwargs)
+
+    return Report(
+        function=function_name(step.fn),
+        target=target,
+        rewrites=[each for each in decisions if each.reason is None],
+        declined=[each for each in decisions if each.reason is not None],
+        faults=pipeline.faults,
+        unopened=sorted({node.params["name"].removesuffix(SEALED) for node in sealed}),
+        sites=[each for each in pipeline.decisions if isinstance(each, PlannedSite)],
+        _outcome=outcome,
+        _traced=traced,
+        tuning=_tuning(outcome),
+        recompilations=step.recompilations,
+        would_recompile=step._jits.history.foresee(named(step.fn, step.jit_options, args, kwargs)),
+    )
+
+
+def _tuning(outcome: Outcome) -> str | None:
+    given, found = outcome.options, outcome.pipeline.options
+    if not given.autotune:
+        return None
+    if reason := obstacle(outcome.captured, outcome.target):
+        return f"It cannot be autotuned, because {reason}."
+    if found is given:
+        return "It is not autotuned yet: that happens on its first call."
+    kept = f" Timing showed that these pay: {', '.join(sorted(found.bold))}." if found.bold else ""
+    return f"It is autotuned.{kept}"
