@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import Mesh, PartitionSpec
 
 import tracer
 from tests.support import assert_like_jit, assert_same, fired, normal, reasons
@@ -209,3 +210,24 @@ def test_an_inverse_is_not_formed():
 def test_near_misses_of_matrices_and_gathers(fn, reason):
     assert fired(fn, A, B, V) == []
     assert reason in reasons(fn, A, B, V)
+
+
+def test_rules_fire_on_values_that_vary_in_a_shard_map():
+    def local(a, b, ids):
+        return (a @ b)[ids], (b @ a)[ids, ids], jnp.linalg.inv(a) @ b[0]
+
+    mesh, split = Mesh(jax.devices()[:1], ("x",)), PartitionSpec("x")
+    fn = jax.shard_map(local, mesh=mesh, in_specs=split, out_specs=split)
+    args = A + 32 * jnp.eye(N), B, IDS[-16:]
+    step = assert_like_jit(fn, *args, rtol=1e-5)
+    assert fired(step, *args) == ["gather_first", "sampled_product", "solve_for_inverse"]
+
+
+def test_a_product_that_names_its_layout_may_change_its_rank():
+    def fn(a, b):
+        whole, x = PartitionSpec(), a.reshape(4, 16, 32, 32)
+        gradient = lax.dot_general(x, x, (((0, 1), (0, 1)), ((), ())), out_sharding=whole)
+        return gradient, jnp.dot(a, b, out_sharding=whole)[IDS, IDS]
+
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=jax.devices()[:1])):
+        assert fired(fn, A, B) == ["flatten_weight_gradient", "sampled_product"]

@@ -46,11 +46,9 @@ class _Lookup:
         """Where each slice lies, counted in row-major order along `axes`. -1 if it is filled."""
         shape, params = self.node.inputs[0].shape, self.node.params
         thin = [n if axis in self.axes else 1 for axis, n in enumerate(shape)]
-        sizes = (1,) * len(shape)
+        numbers, sizes = params["dimension_numbers"], (1,) * len(shape)
         every = lax.iota(np.int32, math.prod(thin)).reshape(thin)
-        return lax.gather_p.bind(
-            every, indices, **{**params, "slice_sizes": sizes, "fill_value": -1}
-        )
+        return lax.gather(every, indices, numbers, sizes, mode=params["mode"], fill_value=-1)
 
     def coordinates(self, places: Array) -> dict[int, Array]:
         lengths = [self.node.inputs[0].shape[axis] for axis in self.axes]
@@ -127,5 +125,6 @@ def sampled_product(
     places = lookup.places(operands[1])
     triples = zip(factors, summed, lookup.coordinates(places).values(), strict=True)
     rows = [jnp.moveaxis(factor, axis, 1)[at] for factor, axis, at in triples]
-    params = {**product.params, "dimension_numbers": (((1,), (1,)), ((0,), (0,)))}
+    numbers = (((1,), (1,)), ((0,), (0,)))
+    params = {**product.params, "dimension_numbers": numbers, "out_sharding": None}
     return lookup.finished(lax.dot_general_p.bind(*rows, **params), places)

@@ -36,7 +36,8 @@ def flatten_weight_gradient(count: int, operands: Sequence[Array], site: Site) -
     For two summed axes XLA transposes an operand, and computes all that feeds it in that order.
     """
     flat = [x.reshape(math.prod(x.shape[:count]), -1) for x in operands]
-    params = {**site.node.params, "dimension_numbers": (((0,), (0,)), ((), ()))}
+    numbers = (((0,), (0,)), ((), ()))
+    params = {**site.node.params, "dimension_numbers": numbers, "out_sharding": None}
     return lax.dot_general_p.bind(*flat, **params).reshape(site.node.outputs[0].shape)
 
 

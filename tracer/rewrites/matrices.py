@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from tracer.ir.graph import Constant, Graph, Node, Value
-from tracer.ir.jaxprs import bind_node
+from tracer.ir.jaxprs import as_if_at, bind_node
 from tracer.rewrites.costs import (
     WIDE_NUMBERS,
     Work,
@@ -127,8 +127,9 @@ def _inverse_operand(site: Site) -> tuple[int, Value] | None:
         solve = site.producer(last.inputs[0]) if last.op == "transpose" else last
         inverse = site.node.inputs[side]
         if solve and solve.op == "custom_linear_solve" and inverse.shape[-1] == inverse.shape[-2]:
-            reference = inline_calls(site.scope.trace(lambda x: [jnp.linalg.inv(x)], [inverse]))
-            if matrix := _argument_of(reference, inverse, site):
+            with as_if_at(solve):  # for the mesh, inside a shard_map
+                reference = site.scope.trace(lambda x: [jnp.linalg.inv(x)], [inverse])
+            if matrix := _argument_of(inline_calls(reference), inverse, site):
                 return side, matrix
     return None
 
