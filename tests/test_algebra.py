@@ -1,7 +1,7 @@
 """The rules that change an algorithm: what they do, and the near misses that they leave."""
 
 import re
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
@@ -231,3 +231,23 @@ def test_a_product_that_names_its_layout_may_change_its_rank():
 
     with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=jax.devices()[:1])):
         assert fired(fn, A, B) == ["flatten_weight_gradient", "sampled_product"]
+
+
+THINNED = {
+    "slice_first": lambda dot, a, b: dot(a, b)[3],
+    "gather_first": lambda dot, a, b: dot(a, b)[:, IDS[:1]],
+    "low_rank_update": lambda dot, a, b: dot(a[:2], b + b[:, :1] @ b[:1]),
+    "sampled_product": lambda dot, a, b: dot(a, b)[IDS, IDS],
+}
+
+
+@pytest.mark.parametrize("rule", THINNED)
+def test_a_product_is_made_thinner_only_if_it_keeps_its_digits(rule):
+    def thinned(depth, precision=None):
+        shapes = (jax.ShapeDtypeStruct(x, np.float32) for x in ((N, depth), (depth, N)))
+        return lambda a, b: THINNED[rule](partial(jnp.dot, precision=precision), a, b), *shapes
+
+    assert fired(*thinned(2**14)) == [rule]
+    assert "names an algorithm" in reasons(*thinned(N, "BF16_BF16_F32"))
+    # XLA adds the terms of a single entry pairwise.
+    assert ("in sequence" in reasons(*thinned(2**17))) == (rule != "sampled_product")

@@ -15,7 +15,8 @@ from tracer.rewrites.patterns import op
 from tracer.rewrites.regions import Region
 from tracer.rewrites.rule import Reads, rewrite
 from tracer.rewrites.site import Site
-from tracer.rewrites.windows import Window
+from tracer.rewrites.slices import require_same_digits, require_same_digits_in
+from tracer.rewrites.windows import Window, resized
 
 _COST_PER_GATHERED = 4  # in elements of a plain pass
 
@@ -87,6 +88,7 @@ def gather_first(
 ) -> Array:
     """Each row of a product, and of work along rows, needs only that row of its inputs."""
     lookup, region, arrays = found
+    require_same_digits_in(region, site)
     places = lookup.places(operands[1])
     coordinates = tuple(lookup.coordinates(places).values())
 
@@ -120,7 +122,9 @@ def sampled_product(
     """(a @ b)[i, j] = a[i] @ b[:, j], which is all that a diagonal of a product needs."""
     lookup, product, factors = found
     summed = [axes[0] for axes in product.params["dimension_numbers"][0]]
-    terms = lookup.count * factors[0].shape[summed[0]]
+    depth = factors[0].shape[summed[0]]
+    require_same_digits(product, [resized((1, 1), axis, depth) for axis in summed], site)
+    terms = lookup.count * depth
     require_gain(work_of_dot(product), Work(terms, 2 * _COST_PER_GATHERED * terms), site)
     places = lookup.places(operands[1])
     triples = zip(factors, summed, lookup.coordinates(places).values(), strict=True)

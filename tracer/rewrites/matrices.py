@@ -17,9 +17,11 @@ from tracer.rewrites.costs import (
     work_of_dot,
 )
 from tracer.rewrites.inlining import inline_calls
+from tracer.rewrites.networks import names_an_algorithm
 from tracer.rewrites.patterns import match, op, var
 from tracer.rewrites.rule import Decline, rewrite
 from tracer.rewrites.site import Site
+from tracer.rewrites.slices import require_same_digits
 
 _MATMUL = (((1,), (0,)), ((), ()))
 _PRODUCT = op(
@@ -69,7 +71,8 @@ def _low_rank_operand(site: Site) -> _Update | None:
             a, b = found["a"], found["b"]
             is_alike = weights.shape == term.shape and a.dtype == b.dtype == weights.dtype
             is_thin = len(a.shape) == len(b.shape) == 2 and 4 * (size(a) + size(b)) <= size(term)
-            if is_alike and is_thin and all(site.uses(each) == 1 for each in private):
+            is_private = all(site.uses(each) == 1 for each in private)
+            if is_alike and is_thin and is_private and not names_an_algorithm(found["precision"]):
                 return _Update(side, weights, a, b, found["precision"], scale, total.op == "sub")
     return None
 
@@ -79,6 +82,9 @@ def low_rank_update(update: _Update, operands: Sequence[Array], site: Site) -> A
     """x @ (w + a @ b) = x @ w + (x @ a) @ b."""
     side, weights, a, b, precision, scale, negated = update
     (result,), rank, x = site.node.outputs, a.shape[1], operands[1 - side]
+    sums_rows = site.node.params["dimension_numbers"][0][side] == (0,)
+    first, outer = (a, b) if sums_rows else (b, a.T)
+    require_same_digits(site.node, [x.shape, first.shape] if side else [first.shape, x.shape], site)
     forming = Work(rank * weights.size, 4 * weights.size)
     applying = Work(rank * (x.size + size(result)), x.size + 3 * size(result))
     require_gain(forming, applying, site)
@@ -86,9 +92,7 @@ def low_rank_update(update: _Update, operands: Sequence[Array], site: Site) -> A
     def times(matrix: Array) -> Array:
         return bind_node(site.node, [x, matrix] if side else [matrix, x])[0]
 
-    sums_rows = site.node.params["dimension_numbers"][0][side] == (0,)
-    inner, outer = times(a if sums_rows else b), b if sums_rows else a.T
-    inner = inner if scale is None else inner * scale
+    inner = times(first) if scale is None else times(first) * scale
     if side:
         extra = jnp.tensordot(inner, outer, 1, precision=precision)
     else:

@@ -38,6 +38,11 @@ def follows_a_product(node: Node, site: Site, depth: int = 0) -> bool:
     return bool(known[node])
 
 
+def names_an_algorithm(precision: Any) -> bool:
+    """XLA honours one only for some shapes of product, so such a product must keep its own."""
+    return isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
+
+
 class Factor(NamedTuple):
     array: Any  # a value of the graph, which a rule receives as an array
     labels: Labels
@@ -151,8 +156,7 @@ class Network:
     def _dot(self, node: Node, labels: Labels, alone: bool) -> list[Factor] | None:
         contracted, batch = node.params["dimension_numbers"]
         precision = node.params["precision"]
-        is_algorithm = isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-        if is_algorithm or (contracted[0] and not alone):
+        if names_an_algorithm(precision) or (contracted[0] and not alone):
             return None
         if self.site.is_hoisted(node):
             return None

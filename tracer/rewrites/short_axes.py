@@ -11,6 +11,7 @@ from jax import Array, lax
 from tracer.ir import compat
 from tracer.rewrites.chains import Chain
 from tracer.rewrites.costs import WIDE_FLOATS, doubt, has_fixed_sizes, require_cpu, size
+from tracer.rewrites.networks import names_an_algorithm
 from tracer.rewrites.patterns import op
 from tracer.rewrites.rule import Reads, rewrite
 from tracer.rewrites.site import Site
@@ -46,9 +47,8 @@ def _short_product(site: Site) -> tuple[int, ...] | None:
     values = (*node.inputs, *node.outputs)
     if len(summed[0]) != 1 or not has_fixed_sizes(values):
         return None
-    is_algorithm = isinstance(node.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
     if (
-        is_algorithm
+        names_an_algorithm(node.params["precision"])
         or len({x.dtype for x in values}) > 1
         or values[0].dtype.name not in WIDE_FLOATS
     ):
