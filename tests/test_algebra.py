@@ -251,3 +251,12 @@ def test_a_product_is_made_thinner_only_if_it_keeps_its_digits(rule):
     assert "names an algorithm" in reasons(*thinned(N, "BF16_BF16_F32"))
     # XLA adds the terms of a single entry pairwise.
     assert ("in sequence" in reasons(*thinned(2**17))) == (rule != "sampled_product")
+
+
+def test_sampling_a_product_takes_no_more_memory_than_forming_it():
+    def sampled(a, ids):
+        return (a @ a)[ids, ids[::-1]]
+
+    a = jax.ShapeDtypeStruct((4096, 4096), np.float32)
+    assert fired(sampled, a, jax.ShapeDtypeStruct((4096,), np.int32)) == ["sampled_product"]
+    assert "more memory" in reasons(sampled, a, jax.ShapeDtypeStruct((60_000,), np.int32))

@@ -13,12 +13,13 @@ from tracer.ir.graph import Node
 from tracer.rewrites.costs import Work, has_fixed_sizes, require_gain, size, work_of_dot
 from tracer.rewrites.patterns import op
 from tracer.rewrites.regions import Region
-from tracer.rewrites.rule import Reads, rewrite
+from tracer.rewrites.rule import Decline, Reads, rewrite
 from tracer.rewrites.site import Site
 from tracer.rewrites.slices import require_same_digits, require_same_digits_in
 from tracer.rewrites.windows import Window, resized
 
 _COST_PER_GATHERED = 4  # in elements of a plain pass
+_SPARE_ELEMENTS = 2**23  # of memory, that a rule may take for any product
 
 
 @dataclass(frozen=True)
@@ -125,6 +126,8 @@ def sampled_product(
     depth = factors[0].shape[summed[0]]
     require_same_digits(product, [resized((1, 1), axis, depth) for axis in summed], site)
     terms = lookup.count * depth
+    if 2 * terms > max(work_of_dot(product).elements, _SPARE_ELEMENTS):
+        raise Decline("a row and a column for each entry would take more memory than the product")
     require_gain(work_of_dot(product), Work(terms, 2 * _COST_PER_GATHERED * terms), site)
     places = lookup.places(operands[1])
     triples = zip(factors, summed, lookup.coordinates(places).values(), strict=True)
