@@ -82,3 +82,12 @@ def test_a_cumulative_sum_keeps_infinities_where_they_are():
     x = np.ones(2**15, np.float32)
     x[[100, 20_000]] = np.inf, -np.inf
     assert_like_jit(lambda x: (x.cumsum(), lax.cumsum(x, reverse=True)), x)
+
+
+def test_a_sum_of_negative_zeros_is_positive():
+    def angles(a, b):
+        return jnp.arctan2(0.0, (a * b).sum(-1)), jnp.arctan2(0.0, a @ b[:3])
+
+    args = np.zeros((2**14, 3), np.float32), np.full((2**14, 3), -1, np.float32)
+    step = assert_like_jit(angles, *args)
+    assert fired(step, *args) == ["unroll_short_sum", "unroll_short_product"]

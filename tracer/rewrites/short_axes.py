@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 import jax.numpy as jnp
@@ -18,6 +18,15 @@ from tracer.rewrites.site import Site
 
 _LONGEST = 8
 _LEAST_TERMS = 2**15
+
+
+def _total(terms: Iterable[Array]) -> Array:
+    """XLA's sums start from +0, so none is -0, which `arctan2` or a division would tell apart.
+
+    Adding that zero here would not do, because XLA drops it.
+    """
+    total = functools.reduce(lax.add, terms)
+    return jnp.where(total == 0, 0, total)
 
 
 def _short_sum(site: Site) -> tuple[Chain, Reads] | None:
@@ -38,7 +47,7 @@ def unroll_short_sum(found: tuple[Chain, Reads], site: Site) -> Array:
     chain, arrays = found
     places = range(chain.result.shape[-1])
     terms = (chain.taken(arrays, partial(lax.index_in_dim, index=at, axis=-1)) for at in places)
-    return functools.reduce(lax.add, terms).squeeze(-1)
+    return _total(terms).squeeze(-1)
 
 
 def _short_product(site: Site) -> tuple[int, ...] | None:
@@ -74,4 +83,4 @@ def unroll_short_product(rows: tuple[int, ...], operands: Sequence[Array], site:
     )
     lead = 1 + len(batch[0])
     a, b = jnp.expand_dims(a, range(lead - b.ndim, 0)), jnp.expand_dims(b, range(lead, a.ndim))
-    return functools.reduce(lax.add, (a[at] * b[at] for at in range(depth)))
+    return _total(a[at] * b[at] for at in range(depth))
