@@ -2,6 +2,7 @@
 
 import math
 import re
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -14,6 +15,9 @@ from jax.sharding import Mesh, PartitionSpec
 
 import tracer
 from tests.support import assert_like_jit, fired, normal, reasons
+from tracer.options import Options
+from tracer.pipeline import Pipeline
+from tracer.planning import plan
 from tracer.rewrites import chunking
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
@@ -190,6 +194,13 @@ def test_a_pass_over_the_rows_is_saved(rule):
     texts = (each.lower(X, G, IDS).as_text() for each in (step, jax.jit(fn)))
     ours, theirs = (len(re.findall(f"stablehlo.{op}", text)) for text in texts)
     assert ours < theirs
+
+
+@pytest.mark.parametrize("rule", SIMPLIFIED)
+def test_only_a_sure_saving_is_made_on_a_gpu(rule):
+    graph = tracer.capture(SIMPLIFIED[rule][0], X, G, IDS)
+    planned = plan(graph, replace(graph.target, platform="cuda"), Pipeline(Options()))
+    assert (planned is graph) == (rule == "softmax_gradient")
 
 
 LEFT_ALONE = {

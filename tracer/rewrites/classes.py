@@ -65,6 +65,7 @@ def _summed_scatter(site: Site) -> tuple[_Scattered, bool] | None:
 @rewrite(op("reduce_sum").seen_as("found", _summed_scatter), partitionable=False)
 def sum_of_scatter(found: tuple[_Scattered, bool], site: Site) -> Array:
     """The sum of a row that holds one scattered element is that element."""
+    # On every platform: it reads and adds one element a row, in place of all.
     (node, indices, updates, axis), negated = found
     shape, params = node.outputs[0].shape, node.params
     windows = scatter_windows(shape, indices, updates, params["dimension_numbers"], params["mode"])
@@ -92,6 +93,7 @@ def _picked(site: Site) -> tuple[OneHot, Chain, Reads, bool] | None:
 @rewrite(op("reduce_sum").seen_as("found", _picked), partitionable=False)
 def pick_class(found: tuple[OneHot, Chain, Reads, bool], site: Site) -> Array:
     """Summed over the classes, one_hot(ids) * x is x at the ids, and only those need computing."""
+    # On every platform: it reads and computes one element a row, in place of all.
     hot, chain, arrays, negated = found
     shape = site.node.inputs[0].shape
     ids = hot.classes_in(shape)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax import Array
 
 from tracer.ir.graph import Value
-from tracer.rewrites.costs import WIDE_FLOATS, has_fixed_sizes, size
+from tracer.rewrites.costs import WIDE_FLOATS, has_fixed_sizes, require_cpu, size
 from tracer.rewrites.patterns import match, matches, op, var
 from tracer.rewrites.pieces import keeps_order
 from tracer.rewrites.rule import Decline, rewrite
@@ -82,8 +82,9 @@ def _softmax_gradient(site: Site) -> tuple[Value, Value, Value, tuple[int, ...]]
 
 
 @rewrite(op("mul").seen_as("found", _softmax_gradient))
-def softmax_gradient(found: tuple[Array, Array, Array, tuple[int, ...]]) -> Array:
+def softmax_gradient(found: tuple[Array, Array, Array, tuple[int, ...]], site: Site) -> Array:
     """With y = e / sum(e), the gradient is y * (g - sum(g * y)), so that e need not be kept."""
+    require_cpu(site)  # it reads y in place of e, which is less traffic only if y is kept anyway
     g, e, total, axes = found
     y = e / total
     return y * (g - (g * y).sum(axes, keepdims=True))
@@ -128,4 +129,4 @@ def variance_gradient(found: tuple[Array, bool]) -> Array:
     g, is_normalised = found
     if not is_normalised:
         raise Decline("outside a normalisation, that mean corrects the rounding of the first")
-    return g
+    return g  # it only deletes a sum and its pass over g, so it pays on every platform
