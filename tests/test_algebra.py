@@ -260,3 +260,12 @@ def test_sampling_a_product_takes_no_more_memory_than_forming_it():
     a = jax.ShapeDtypeStruct((4096, 4096), np.float32)
     assert fired(sampled, a, jax.ShapeDtypeStruct((4096,), np.int32)) == ["sampled_product"]
     assert "more memory" in reasons(sampled, a, jax.ShapeDtypeStruct((60_000,), np.int32))
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept", "doubtful"),
+    [(N, slice(100), True), (N, slice(90, 170), False), (4, slice(3), True), (1, slice(3), False)],
+)
+def test_a_sort_near_the_break_even_point_is_left_to_the_autotuner(rows, kept, doubtful):
+    (declined,) = tracer.explain(lambda a: jnp.sort(a)[:, kept], A[:rows]).declined
+    assert (declined.rule, declined.doubtful) == ("top_of_sort", doubtful)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tracer.rewrites.costs import has_fixed_sizes, require_cpu, size
+from tracer.rewrites.costs import doubt, has_fixed_sizes, require_cpu, size
 from tracer.rewrites.patterns import op
 from tracer.rewrites.rule import Decline, rewrite
 from tracer.rewrites.site import Site
@@ -14,6 +14,7 @@ from tracer.rewrites.site import Site
 _FIT_IN_FLOAT32 = ("float32", "bfloat16", "float16", "int16", "uint16", "int8", "uint8")
 _MOST_KEPT = 1 / 4  # of the sorted axis
 _LEAST_ELEMENTS = 2048
+_MARGIN = 2  # by this factor past either limit, it may still pay on another machine
 _SIGN_BIT, _NAN_BITS = np.uint32(2**31), np.uint32(0x7FC00000)
 
 
@@ -88,8 +89,13 @@ def _require_gain(sort: Sorted, count: int, site: Site) -> None:
         raise Decline("an unstable sort leaves the order of ties to XLA")
     if sort.key.dtype.name not in _FIT_IN_FLOAT32:
         raise Decline(f"XLA's top_k sorts too, for keys of {sort.key.dtype.name}")
-    if count > _MOST_KEPT * length:
-        raise Decline(f"it needs {count} of {length} elements in order")
-    if size(site.node.inputs[0]) < _LEAST_ELEMENTS:
-        raise Decline("it would save too little to measure")
+    limits = {
+        f"it needs {count} of {length} elements in order": count / (_MOST_KEPT * length),
+        "it would save too little to measure": _LEAST_ELEMENTS / size(site.node.inputs[0]),
+    }
+    reason, excess = max(limits.items(), key=lambda each: each[1])
+    if excess > _MARGIN:
+        raise Decline(reason)
+    if excess > 1:
+        doubt(site, reason)
     require_cpu(site)
