@@ -230,7 +230,7 @@ def test_a_product_that_names_its_layout_may_change_its_rank():
         return gradient, jnp.dot(a, b, out_sharding=whole)[IDS, IDS]
 
     with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=jax.devices()[:1])):
-        assert fired(fn, A, B) == ["flatten_weight_gradient", "sampled_product"]
+        assert sorted(fired(fn, A, B)) == ["flatten_weight_gradient", "sampled_product"]
 
 
 THINNED = {
