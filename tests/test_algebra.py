@@ -1,13 +1,14 @@
 """The rules that change an algorithm: what they do, and the near misses that they leave."""
 
 import re
-from functools import reduce
+from functools import partial, reduce
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import Mesh, PartitionSpec
 
 import tracer
 from tests.support import assert_like_jit, assert_same, fired, normal, reasons
@@ -209,3 +210,62 @@ def test_an_inverse_is_not_formed():
 def test_near_misses_of_matrices_and_gathers(fn, reason):
     assert fired(fn, A, B, V) == []
     assert reason in reasons(fn, A, B, V)
+
+
+def test_rules_fire_on_values_that_vary_in_a_shard_map():
+    def local(a, b, ids):
+        return (a @ b)[ids], (b @ a)[ids, ids], jnp.linalg.inv(a) @ b[0]
+
+    mesh, split = Mesh(jax.devices()[:1], ("x",)), PartitionSpec("x")
+    fn = jax.shard_map(local, mesh=mesh, in_specs=split, out_specs=split)
+    args = A + 32 * jnp.eye(N), B, IDS[-16:]
+    step = assert_like_jit(fn, *args, rtol=1e-5)
+    assert fired(step, *args) == ["gather_first", "sampled_product", "solve_for_inverse"]
+
+
+def test_a_product_that_names_its_layout_may_change_its_rank():
+    def fn(a, b):
+        whole, x = PartitionSpec(), a.reshape(4, 16, 32, 32)
+        gradient = lax.dot_general(x, x, (((0, 1), (0, 1)), ((), ())), out_sharding=whole)
+        return gradient, jnp.dot(a, b, out_sharding=whole)[IDS, IDS]
+
+    with jax.set_mesh(jax.make_mesh((1,), ("x",), devices=jax.devices()[:1])):
+        assert sorted(fired(fn, A, B)) == ["flatten_weight_gradient", "sampled_product"]
+
+
+THINNED = {
+    "slice_first": lambda dot, a, b: dot(a, b)[3],
+    "gather_first": lambda dot, a, b: dot(a, b)[:, IDS[:1]],
+    "low_rank_update": lambda dot, a, b: dot(a[:2], b + b[:, :1] @ b[:1]),
+    "sampled_product": lambda dot, a, b: dot(a, b)[IDS, IDS],
+}
+
+
+@pytest.mark.parametrize("rule", THINNED)
+def test_a_product_is_made_thinner_only_if_it_keeps_its_digits(rule):
+    def thinned(depth, precision=None):
+        shapes = (jax.ShapeDtypeStruct(x, np.float32) for x in ((N, depth), (depth, N)))
+        return lambda a, b: THINNED[rule](partial(jnp.dot, precision=precision), a, b), *shapes
+
+    assert fired(*thinned(2**14)) == [rule]
+    assert "names an algorithm" in reasons(*thinned(N, "BF16_BF16_F32"))
+    # XLA adds the terms of a single entry pairwise.
+    assert ("in sequence" in reasons(*thinned(2**17))) == (rule != "sampled_product")
+
+
+def test_sampling_a_product_takes_no_more_memory_than_forming_it():
+    def sampled(a, ids):
+        return (a @ a)[ids, ids[::-1]]
+
+    a = jax.ShapeDtypeStruct((4096, 4096), np.float32)
+    assert fired(sampled, a, jax.ShapeDtypeStruct((4096,), np.int32)) == ["sampled_product"]
+    assert "more memory" in reasons(sampled, a, jax.ShapeDtypeStruct((60_000,), np.int32))
+
+
+@pytest.mark.parametrize(
+    ("rows", "kept", "doubtful"),
+    [(N, slice(100), True), (N, slice(90, 170), False), (4, slice(3), True), (1, slice(3), False)],
+)
+def test_a_sort_near_the_break_even_point_is_left_to_the_autotuner(rows, kept, doubtful):
+    (declined,) = tracer.explain(lambda a: jnp.sort(a)[:, kept], A[:rows]).declined
+    assert (declined.rule, declined.doubtful) == ("top_of_sort", doubtful)

@@ -13,11 +13,13 @@ from tracer.ir.graph import Node
 from tracer.rewrites.costs import Work, has_fixed_sizes, require_gain, size, work_of_dot
 from tracer.rewrites.patterns import op
 from tracer.rewrites.regions import Region
-from tracer.rewrites.rule import Reads, rewrite
+from tracer.rewrites.rule import Decline, Reads, rewrite
 from tracer.rewrites.site import Site
-from tracer.rewrites.windows import Window
+from tracer.rewrites.slices import require_same_digits, require_same_digits_in
+from tracer.rewrites.windows import Window, resized
 
 _COST_PER_GATHERED = 4  # in elements of a plain pass
+_SPARE_ELEMENTS = 2**23  # of memory, that a rule may take for any product
 
 
 @dataclass(frozen=True)
@@ -46,11 +48,9 @@ class _Lookup:
         """Where each slice lies, counted in row-major order along `axes`. -1 if it is filled."""
         shape, params = self.node.inputs[0].shape, self.node.params
         thin = [n if axis in self.axes else 1 for axis, n in enumerate(shape)]
-        sizes = (1,) * len(shape)
+        numbers, sizes = params["dimension_numbers"], (1,) * len(shape)
         every = lax.iota(np.int32, math.prod(thin)).reshape(thin)
-        return lax.gather_p.bind(
-            every, indices, **{**params, "slice_sizes": sizes, "fill_value": -1}
-        )
+        return lax.gather(every, indices, numbers, sizes, mode=params["mode"], fill_value=-1)
 
     def coordinates(self, places: Array) -> dict[int, Array]:
         lengths = [self.node.inputs[0].shape[axis] for axis in self.axes]
@@ -89,6 +89,7 @@ def gather_first(
 ) -> Array:
     """Each row of a product, and of work along rows, needs only that row of its inputs."""
     lookup, region, arrays = found
+    require_same_digits_in(region, site)
     places = lookup.places(operands[1])
     coordinates = tuple(lookup.coordinates(places).values())
 
@@ -122,10 +123,15 @@ def sampled_product(
     """(a @ b)[i, j] = a[i] @ b[:, j], which is all that a diagonal of a product needs."""
     lookup, product, factors = found
     summed = [axes[0] for axes in product.params["dimension_numbers"][0]]
-    terms = lookup.count * factors[0].shape[summed[0]]
+    depth = factors[0].shape[summed[0]]
+    require_same_digits(product, [resized((1, 1), axis, depth) for axis in summed], site)
+    terms = lookup.count * depth
+    if 2 * terms > max(work_of_dot(product).elements, _SPARE_ELEMENTS):
+        raise Decline("a row and a column for each entry would take more memory than the product")
     require_gain(work_of_dot(product), Work(terms, 2 * _COST_PER_GATHERED * terms), site)
     places = lookup.places(operands[1])
     triples = zip(factors, summed, lookup.coordinates(places).values(), strict=True)
     rows = [jnp.moveaxis(factor, axis, 1)[at] for factor, axis, at in triples]
-    params = {**product.params, "dimension_numbers": (((1,), (1,)), ((0,), (0,)))}
+    numbers = (((1,), (1,)), ((0,), (0,)))
+    params = {**product.params, "dimension_numbers": numbers, "out_sharding": None}
     return lookup.finished(lax.dot_general_p.bind(*rows, **params), places)
