@@ -269,3 +269,19 @@ def test_sampling_a_product_takes_no_more_memory_than_forming_it():
 def test_a_sort_near_the_break_even_point_is_left_to_the_autotuner(rows, kept, doubtful):
     (declined,) = tracer.explain(lambda a: jnp.sort(a)[:, kept], A[:rows]).declined
     assert (declined.rule, declined.doubtful) == ("top_of_sort", doubtful)
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, mask, w: (x.reshape(1, -1, 4) * mask.reshape(-1, 4)).sum(-1),
+        lambda x, mask, w: (((x * (shared := mask.astype(float))) @ w)[-1], shared),
+        lambda x, mask, w: (((x * (shared := mask.astype(float))) @ w)[jnp.arange(2)], shared),
+        lambda x, mask, w: ((x * mask) @ w).sum(0) @ w[0],
+    ],
+)
+def test_a_nan_behind_a_boolean_mask_vanishes_as_it_does_in_xla(fn):
+    mask = normal(256, 256) > 0
+    args = jnp.where(mask, normal(256, 256, seed=1), jnp.nan), mask, normal(256, 256, seed=2)
+    assert fired(fn, *args)
+    assert np.isfinite(jax.tree.leaves(assert_like_jit(fn, *args, rtol=1e-4)(*args))[0]).all()

@@ -12,6 +12,7 @@ from tracer.ir.sources import Line, user_line
 from tracer.rewrites.cleanup import merge_duplicates, remove_dead_code
 from tracer.rewrites.editor import Editor, GraphRule
 from tracer.rewrites.inlining import inline_calls, is_sealed, repeated_calls, splice
+from tracer.rewrites.masking import masks_as_selects
 from tracer.rewrites.patterns import Bindings, matches
 from tracer.rewrites.rule import Decline, Doubt, Rule, split_reason
 from tracer.rewrites.scope import Scope
@@ -107,6 +108,7 @@ class _Sweep:
     def _rewrite(self, original: Graph, scope: Scope) -> Graph:
         graph = remove_dead_code(original)
         graph = merge_duplicates(graph) if self.revisit else graph
+        graph = masks_as_selects(graph, scope, keep_one_hots=self.revisit)
         firings = self.firings
         graph = self._edit(graph, scope)
         edited, site = self.firings > firings, Site(graph, scope)

@@ -12,10 +12,9 @@ from jax import Array, lax
 from tracer.ir.graph import Node
 from tracer.rewrites.costs import Work, has_fixed_sizes, require_gain, size, work_of_dot
 from tracer.rewrites.patterns import op
-from tracer.rewrites.regions import Region
+from tracer.rewrites.regions import Region, require_same_digits
 from tracer.rewrites.rule import Decline, Reads, rewrite
 from tracer.rewrites.site import Site
-from tracer.rewrites.slices import require_same_digits, require_same_digits_in
 from tracer.rewrites.windows import Window, resized
 
 _COST_PER_GATHERED = 4  # in elements of a plain pass
@@ -89,7 +88,6 @@ def gather_first(
 ) -> Array:
     """Each row of a product, and of work along rows, needs only that row of its inputs."""
     lookup, region, arrays = found
-    require_same_digits_in(region, site)
     places = lookup.places(operands[1])
     coordinates = tuple(lookup.coordinates(places).values())
 

@@ -19,9 +19,9 @@ from tracer.rewrites.costs import (
 from tracer.rewrites.inlining import inline_calls
 from tracer.rewrites.networks import names_an_algorithm
 from tracer.rewrites.patterns import match, op, var
+from tracer.rewrites.regions import require_same_digits
 from tracer.rewrites.rule import Decline, rewrite
 from tracer.rewrites.site import Site
-from tracer.rewrites.slices import require_same_digits
 
 _MATMUL = (((1,), (0,)), ((), ()))
 _PRODUCT = op(

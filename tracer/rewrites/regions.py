@@ -8,10 +8,20 @@ from dataclasses import dataclass
 from jax import Array
 
 from tracer.ir.graph import Node, Value
-from tracer.rewrites.costs import Work, has_fixed_sizes, require_gain, size, work_of_dot
-from tracer.rewrites.rule import Reads
+from tracer.rewrites.costs import (
+    MOST_SUMMED,
+    Work,
+    has_fixed_sizes,
+    require_gain,
+    size,
+    work_of_dot,
+)
+from tracer.rewrites.networks import names_an_algorithm
+from tracer.rewrites.rule import Decline, Reads
 from tracer.rewrites.site import Site
 from tracer.rewrites.windows import Window, bind_within, operand_windows
+
+_LARGEST_UNBLOCKED = 4  # elements of a result
 
 
 @dataclass(frozen=True)
@@ -63,6 +73,9 @@ class Region:
     def narrowed(self, arrays: Reads, cut: Callable[[Array, Window], Array], site: Site) -> Array:
         """The window of the last result, from `cut` of what the region reads. It may decline."""
         dots = [step for step in self.steps if step.node.op == "dot_general"]
+        for step in dots:
+            shapes = list(map(self._shape, step.node.inputs, step.operands))
+            require_same_digits(step.node, shapes, site)
         before = sum((work_of_dot(step.node) for step in dots), Work())
         require_gain(before, sum(map(self._work, dots), Work()), site)
         made: dict[Value, Array] = {}
@@ -82,6 +95,31 @@ class Region:
         copied = sum(n for n, value in zip(sizes[:-1], values, strict=False) if n < size(value))
         products = work_of_dot(step.node).products * sizes[-1] / size(values[-1])
         return Work(products, sum(sizes) + 2 * copied)
+
+
+def _adds_in_sequence(rows: int, columns: int) -> bool:
+    """XLA:CPU adds in blocks or pairs, except for a result that is a vector or a tiny matrix."""
+    return rows * columns > 1 and (min(rows, columns) == 1 or rows * columns <= _LARGEST_UNBLOCKED)
+
+
+def require_same_digits(product: Node, shapes: Sequence[Sequence[int]], site: Site) -> None:
+    """Decline unless `product` would round as well for operands of these `shapes`."""
+    if names_an_algorithm(product.params["precision"]):
+        raise Decline("the product names an algorithm, which XLA may lack for a thinner one")
+    summed, batch = product.params["dimension_numbers"]
+
+    def is_sequential(shapes: Sequence[Sequence[int]]) -> bool:
+        rows, columns = (
+            math.prod(n for axis, n in enumerate(shape) if axis not in (*own, *paired))
+            for shape, own, paired in zip(shapes, summed, batch, strict=True)
+        )
+        return _adds_in_sequence(rows, columns)
+
+    depth = math.prod(shapes[0][axis] for axis in summed[0])
+    is_long = depth > MOST_SUMMED and product.outputs[0].is_inexact
+    becomes_so = is_sequential(shapes) and not is_sequential([x.shape for x in product.inputs])
+    if is_long and becomes_so and site.target.platform == "cpu":
+        raise Decline(f"a thinner product adds {depth} terms in sequence, which loses digits")
 
 
 def _cuts(window: Window) -> int:
