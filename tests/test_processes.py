@@ -16,7 +16,7 @@ def succeed(*args, **env):
     return done.stdout
 
 
-@pytest.mark.parametrize("name", ["strategies", "planning", "rewrites"])
+@pytest.mark.parametrize("name", ["strategies", "planning", "rewrites", "artifacts"])
 def test_on_eight_devices(name):
     succeed("-m", "pytest", "-q", f"tests/eight_devices/{name}.py", JAX_NUM_CPU_DEVICES="8")
 

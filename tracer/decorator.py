@@ -55,6 +55,7 @@ class _Jits:
         else:
             self.in_place = True
         self.usual = None
+        self.history.note_new_jit()
 
 
 _BEFORE_FLAGS_ARE_READ = _Jits()

@@ -73,7 +73,12 @@ class History:
         self.compilations = 0
         self.reasons: deque[str] = deque(maxlen=_REMEMBERED)
         self._signatures: deque[Signature] = deque(maxlen=_REMEMBERED)
+        self._outdated: list[Signature] = []
         self._warned = False
+
+    def note_new_jit(self) -> None:
+        """Each earlier call will compile once more, through no fault of the user's."""
+        self._outdated = list(self._signatures)
 
     def note_trace(self) -> None:
         """Some calls never reach the dispatch cache, such as those with ordered effects."""
@@ -82,6 +87,9 @@ class History:
     def note_call(self, function: str, arguments: Sequence[Argument], entries: int) -> None:
         signature, traced = _signature(arguments), self.traced
         self.entries, self.traced = entries, False
+        if traced and signature in self._outdated:
+            self._outdated.remove(signature)
+            return
         changes = self._fewest_changes(signature)
         if changes == [] and not traced:
             return  # such as a NumPy array in place of a JAX one
@@ -107,6 +115,7 @@ class History:
 
     def forget(self) -> None:
         self._signatures.clear()
+        self._outdated.clear()
         self.reasons.clear()
         self.compilations = 0
 

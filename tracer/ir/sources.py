@@ -52,7 +52,10 @@ def user_frames(source: SourceInfo) -> list[tuple[str, Line]]:
     """The user's functions that led to an operation, innermost first, and the line in each."""
     traceback: Any = source.traceback
     return [
-        (code.co_name, Line(code.co_filename, traceback.code_addr2line(code, offset)))
+        (
+            code.co_qualname.rpartition(">.")[2],
+            Line(code.co_filename, traceback.code_addr2line(code, offset)),
+        )
         for code, offset in (zip(*traceback.raw_frames(), strict=True) if traceback else ())
         if not (is_machinery(code.co_filename) or is_installed(code.co_filename))
     ]

@@ -128,7 +128,8 @@ def _title(paths: Sequence[tuple[str, ...]]) -> str:
     levels = zip(*paths, strict=False)
     shared = [each[0] for each in itertools.takewhile(lambda x: len(set(x)) == 1, levels)]
     if len(shared) > 1:
-        return f"{shared[0]} {shared[-1]}".strip()
+        scopes = [each for each in shared[1:] if ":" not in each]  # a call has a line number
+        return f"{shared[0]} {'/'.join(scopes[-2:]) or shared[-1]}".strip()
     return f"{''.join(shared)} {Counter(path[-1] for path in paths).most_common(1)[0][0]}…".strip()
 
 

@@ -43,6 +43,7 @@ def svg(boxes: Sequence[Box], label: str) -> Markup:
         layout.xspace, layout.yspace = _GAP, _GAP + 4
         layout.init_all(inverted_edges=[], optimize=True)
         layout.draw()
+        _separate(layout)
         places = [vertex.view for vertex in part.sV]
         bends = [x for edge in part.sE for x, _ in edge.view.points]
         xs = [*bends, *(each.xy[0] + side * each.w / 2 for each in places for side in (-1, 1))]
@@ -55,6 +56,15 @@ def svg(boxes: Sequence[Box], label: str) -> Markup:
         height = max(height, *(each.xy[1] + _HEIGHT for each in places))
     size = {"viewBox": f"0 0 {width:.0f} {height:.0f}", "width": f"{width:.0f}"}
     return tag("svg", groups, role="img", aria_label=label, **size)
+
+
+def _separate(layout: layouts.SugiyamaLayout) -> None:
+    """grandalf's compaction can leave neighbours on top of each other."""
+    for layer in layout.layers:
+        for left, right in itertools.pairwise(vertex.view for vertex in layer):
+            least = left.xy[0] + (left.w + right.w) / 2 + _GAP / 2
+            right.xy = max(right.xy[0], least), right.xy[1]
+    layout.draw_edges()
 
 
 def _texts(box: Box) -> Iterator[str]:
