@@ -24,7 +24,7 @@ from rich.progress import Progress
 from rich.table import Table
 
 import tracer
-from benchmarks import passes
+from benchmarks import passes, warm_start
 from benchmarks.case import Goal
 from benchmarks.comparisons import COMPARISONS
 from benchmarks.measure import Result, call_overhead, measure
@@ -37,7 +37,7 @@ ENZYME = flags.DEFINE_bool(
 )
 
 MAX_ERROR = 1e-3
-OVERHEAD, PASSES = "call_overhead", "pass_time"
+OVERHEAD, PASSES, WARM = "call_overhead", "pass_time", "warm_start"
 OVERHEAD_GOAL_MICROSECONDS = 1.5
 COLUMNS = ("base ms", "ours ms", "speed", "base MB", "ours MB", "memory", "cold start", "error")
 
@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
         raise app.UsageError(f"Unexpected argument {argv[1]!r}. Choose programs with --only.")
     if ENZYME.value and not importlib.util.find_spec("enzyme_ad"):
         raise app.UsageError("--enzyme needs `pip install enzyme-ad`, on Python 3.11.")
-    names = [*COMPARISONS, OVERHEAD, PASSES]
+    names = [*COMPARISONS, OVERHEAD, PASSES, WARM]
     try:
         chosen = [name for name in names if re.search(ONLY.value, name)]
     except re.error as error:
@@ -88,6 +88,14 @@ def main(argv: Sequence[str]) -> int:
             f"Passes: {small:.2f} s on {passes.OPERATIONS:,} operations "
             f"(goal: at most {passes.MOST_SECONDS} s, {quick}), and {large / small:.1f} times that "
             f"on ten times as many (goal: at most {passes.MOST_GROWTH}, {linear})"
+        )
+    if WARM in chosen:
+        cold, warm = warm_start.start_times(COLD_STARTS.value)
+        verdict = "met" if cold.call >= warm_start.LEAST_GAIN * warm.call else "MISSED"
+        console.print(
+            f"Warm start: the first call takes {warm.call:.2f} s, not {cold.call:.2f} s, which is "
+            f"{cold.call / warm.call:.1f} times sooner (goal: {warm_start.LEAST_GAIN}, {verdict}). "
+            f"From the process's start: {warm.process:.2f} s, not {cold.process:.2f} s."
         )
     wrong = [name for name, result in results.items() if not result.error <= MAX_ERROR]
     if wrong:
