@@ -4,8 +4,10 @@ The operation that protects derivatives cannot hold refs. So a graph is cut at e
 a ref, and the stretches between are optimised and protected in turn. Most graphs are one stretch.
 """
 
+import gc
 import itertools
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tracer.derivatives import with_derivatives_of
@@ -20,11 +22,24 @@ from tracer.target import Target
 def plan(graph: Graph, target: Target, pipeline: Pipeline) -> Graph:
     """The graph to run: `graph` itself if nothing was worth changing."""
     try:
-        return _plan(graph, Scope.outermost(graph, target), pipeline)
+        with _collector_paused():
+            return _plan(graph, Scope.outermost(graph, target), pipeline)
     except Exception as error:
         pipeline.skip("the pass 'plan'", error)
         pipeline.decisions.clear()
         return graph
+
+
+@contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Passes make many objects that live on, and Python would scan its whole heap again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _plan(graph: Graph, scope: Scope, pipeline: Pipeline) -> Graph:

@@ -42,7 +42,7 @@ def _optimiser(p):
 
 def optimisers(p):
     """The table and the state are donated."""
-    shape = [p.pick(20, 33), *p.shape(0, 1, 1, 2)]
+    shape = [p.pick(20, 33), *(max(n, 1) for n in p.shape(0, 1, 1, 2))]  # some take a maximum
     axis = p.pick(0, 0, 0, len(shape) - 1)
     shape[0], shape[axis] = shape[axis], shape[0]
     table, optimiser = p.array(shape), _optimiser(p)
@@ -71,7 +71,7 @@ def _pulled_back(p, fn, x):
 def softmaxes(p):
     x = p.array(p.pick(p.shape(1, 2, 3), (3, 3), (2, 2, 2)))
     axis, other = p.pick(p.axis(x), tuple(range(x.ndim))), p.axis(x)
-    top = lax.stop_gradient(x.max(axis, keepdims=True))
+    top = lax.stop_gradient(x.max(axis, keepdims=True, initial=-jnp.inf))
     fn = p.pick(
         lambda x: jax.nn.softmax(x, axis),
         lambda x: (e := jnp.exp(x)) / e.sum(axis, keepdims=True),
@@ -148,7 +148,7 @@ def heads(p):
         *[jnp.mean] * 3,
         lambda x: (x.reshape(weights.shape) * weights).sum() / (1 + jnp.abs(weights).sum()),
         lambda x: x.sum() ** 2,
-        lambda x: (x - x.mean()).max(),
+        lambda x: (x - x.mean()).max(initial=-jnp.inf),
     )
     shown = p.pick(*[lambda z: z.argmax(-1)] * 3, lambda z: z.sum(0), lambda z: z, lambda z: z[-1])
 

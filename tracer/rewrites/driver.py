@@ -22,6 +22,7 @@ from tracer.rewrites.site import Site
 # operation lends one firing, so that a long chain can be undone from its end. These bounds are what
 # makes the sweep end, and in time proportional to the graph.
 MAX_FIRINGS = 64
+_WORTH_ANOTHER_SWEEP = 0.5  # the share of a graph that it could keep in calls
 
 AnyRule = Rule | GraphRule
 
@@ -67,7 +68,9 @@ def rewrite_graph(graph: Graph, scope: Scope, rules: RuleSet) -> tuple[Graph, li
         return graph, sweep.decisions
 
     # Now that it is known which calls had to be opened, start again and keep the others whole.
-    if not too_large and (untouched := repeated - sweep.opened):
+    untouched = repeated - sweep.opened
+    saved = sum(call.params["jaxpr"].expanded_size for call in untouched)
+    if not too_large and saved > _WORTH_ANOTHER_SWEEP * graph.expanded_size:
         again = _Sweep(rules, revisit=True)
         compact = again.run(inline_calls(graph, keep=untouched), scope)
         if again.firings >= sweep.firings:
