@@ -59,6 +59,11 @@ def test_a_shared_cache_hits_and_mends_itself(tmp_path):
     assert (hits >= 2, *rest) == (True, 0, total)
 
 
+def test_a_wrong_guess_is_not_used(tmp_path):
+    assert json.loads(output(SCRIPT, tmp_path))[2] > 0
+    assert json.loads(output(SCRIPT.replace("(a @ a @ v)", "(-a @ a @ v)"), tmp_path))[2] < 0
+
+
 def test_every_process_emits_the_same_stablehlo():
     first, second = (output(HASHES, PYTHONHASHSEED=each).splitlines() for each in "12")
     assert first

@@ -4,13 +4,16 @@ import hashlib
 import os
 import tempfile
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from lowering.files import write_atomically
 from tracer.ir import compat
+from tracer.prefetching import Prefetcher
 
 _chosen: Path | None = None
+_prefetcher: Prefetcher | None = None
 
 
 def enable_cache(directory: str | os.PathLike[str] | None = None) -> None:
@@ -20,7 +23,7 @@ def enable_cache(directory: str | os.PathLike[str] | None = None) -> None:
     directory, which is by default `$TRACER_CACHE_DIR` or else `~/.cache/tracer`. It holds machine
     code, so only those whom you trust may write to it.
     """
-    global _chosen
+    global _chosen, _prefetcher
     root = Path(directory).expanduser().absolute() if directory else _usual_directory()
     store = _Executables(root / "executables")
     try:
@@ -29,11 +32,16 @@ def enable_cache(directory: str | os.PathLike[str] | None = None) -> None:
             tempfile.TemporaryFile(dir=store._path).close()
     except OSError as error:
         raise OSError(error.errno, f"Cannot keep a cache in {root}: {error.strerror}") from None
-    _chosen = root
+    _chosen, _prefetcher = root, Prefetcher(store)
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_compilation_cache_dir", str(store._path))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compat.keep_executables_in(store)
+    compat.keep_executables_in(store, _prefetcher.read)
+
+
+def expect_compilation(name: str, arguments: Any) -> None:
+    if _prefetcher:
+        _prefetcher.expect(name, arguments)
 
 
 def cache_directory() -> Path:

@@ -56,6 +56,13 @@ def _run(*args: Any, optimised: core.ClosedJaxpr, captured: core.ClosedJaxpr) ->
     return core.jaxpr_as_fun(optimised)(*args)
 
 
+def _lower(context: Any, *args: Any, **params: core.ClosedJaxpr) -> Any:
+    """`lower_fun` binds each operation again, which takes as long as lowering it."""
+    if compat.needs_no_expansion(params["optimised"]) and context.platforms is None:
+        return compat.lower_in_place(context, params["optimised"], args)
+    return mlir.lower_fun(_run)(context, *args, **params)
+
+
 def transpose_call(body: core.ClosedJaxpr, cotangents: Sequence[Any], *args: Any) -> Any:
     """For `jax.linear_transpose`, which walks a jaxpr without evaluating it."""
     linear = {at: each.aval for at, each in enumerate(args) if ad.is_undefined_primal(each)}
@@ -70,6 +77,6 @@ def transpose_call(body: core.ClosedJaxpr, cotangents: Sequence[Any], *args: Any
 
 
 optimised_p.def_effectful_abstract_eval(_types)
-mlir.register_lowering(optimised_p, mlir.lower_fun(_run))
+mlir.register_lowering(optimised_p, _lower)
 ad.primitive_transposes[optimised_p] = lambda *args, captured, **_: transpose_call(captured, *args)
 compat.checkify_as_call(optimised_p, "captured")

@@ -32,7 +32,7 @@ def plan(graph: Graph, target: Target, pipeline: Pipeline) -> Graph:
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """Passes make many objects that live on, and Python would scan its whole heap again and again."""
+    """Passes make many objects that live on, and Python would keep scanning its whole heap."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:

@@ -10,6 +10,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
+from tracer.caching import expect_compilation
 from tracer.ir import compat
 from tracer.ir.graph import Graph
 from tracer.ir.tracing import Call, trace_call
@@ -121,6 +122,8 @@ class Staged:
         # Under disable_jit, and when it hunts for a NaN, JAX runs the function eagerly.
         if compat.at_top_level() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self.__wrapped__(*args, **kwargs)
+        if self._circumstances.outermost:
+            expect_compilation(self.__name__, (args, kwargs))
         call, target = self.capture(args, kwargs)
         pipeline = Pipeline(self._options)
         try:

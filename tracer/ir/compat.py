@@ -17,7 +17,9 @@ from jax._src import traceback_util as _traceback_util
 from jax._src.interpreters import ad as _ad
 from jax._src.interpreters import batching as _batching
 from jax._src.interpreters import partial_eval as _partial_eval
+from jax._src.lib import xla_client as _xla_client
 from jax.extend import core, source_info_util
+from jax.interpreters import mlir
 
 # Up to 0.10 a ClosedJaxpr wraps a Jaxpr and its constants. Later they are one class.
 AnyJaxpr = Any
@@ -38,6 +40,8 @@ WIDENS_BFLOAT16 = jax.__version_info__ < (0, 12)
 # Makes a nested jit vanish while it is lowered. Older versions have no such value.
 LATE_INLINING = getattr(getattr(jax, "Inline", None), "JAX_LATE", None)
 
+_get_executable = _compilation_cache.get_executable_and_time
+
 with jax.core.eval_context():
     _EVAL_TRACE = core.find_top_trace(())
 
@@ -57,10 +61,25 @@ def dispatch_counter(jitted: Any) -> Callable[[], int]:
     return jitted._cache_size
 
 
-def keep_executables_in(store: Any) -> None:
-    """Have JAX's persistent cache use the `get` and `put` of `store` from now on."""
+def keep_executables_in(store: Any, read: Callable[..., Any]) -> None:
+    """Have JAX's persistent cache use the `get` and `put` of `store` from now on.
+
+    `read(key, options, devices, load)` is asked for each executable, and may call `load()`.
+    """
+
+    def get(key: str, options: Any, backend: Any, devices: Any, *callbacks: Any) -> Any:
+        load = functools.partial(_get_executable, key, options, backend, devices, *callbacks)
+        return load() if any(callbacks) else read(key, options.SerializeAsString(), devices, load)
+
     _compilation_cache.reset_cache()
     _compilation_cache._cache = store
+    _compilation_cache.get_executable_and_time = get  # type: ignore[assignment]
+
+
+def load_cached(key: str, options: bytes, devices: Sequence[Any]) -> Any:
+    """As the `load` that `keep_executables_in` passes on."""
+    parsed = _xla_client.CompileOptions.ParseFromString(options)
+    return _get_executable(key, parsed, devices[0].client, _xla_client.DeviceList(tuple(devices)))
 
 
 def only_records(trace: Any) -> bool:
@@ -116,6 +135,23 @@ def closed_jaxpr(
 def as_param(primitive: core.Primitive, jaxpr: AnyJaxpr) -> AnyJaxpr:
     """A closed jaxpr without constants, in the form that `primitive` holds its body."""
     return jaxpr.jaxpr if primitive.name in _HOLD_OPEN_JAXPRS else jaxpr
+
+
+def needs_no_expansion(closed: core.ClosedJaxpr) -> bool:
+    jaxpr, consts = unpack(closed)
+    return not (consts or jaxpr.effects or jaxpr.is_high)
+
+
+def lower_in_place(context: Any, closed: core.ClosedJaxpr, args: Sequence[Any]) -> Any:
+    """In a lowering rule, emit the operations of a jaxpr that `needs_no_expansion`."""
+    results, _ = mlir.jaxpr_subcomp(
+        *(context.module_context, unpack(closed)[0], context.name_stack, context.tokens_in, []),
+        *args,
+        dim_var_values=context.dim_var_values,
+        const_lowering=context.const_lowering,
+        outer_traceback=context.traceback,
+    )
+    return results
 
 
 def is_softmax(debug_info: core.DebugInfo) -> bool:
