@@ -8,10 +8,13 @@ ARGS ?=
 
 BIN = $(VENV)/bin
 
-.PHONY: demo test fuzz bench traffic lint
+.PHONY: demo gpt2 test fuzz bench traffic docs lint
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/digits.py $(ARGS)
+
+gpt2: $(VENV)/.has-gpt2
+	$(BIN)/python examples/gpt2.py $(ARGS)
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
@@ -25,6 +28,9 @@ bench: $(VENV)/.has-test
 traffic: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.traffic $(ARGS)
 	$(BIN)/python -m benchmarks.two_processes $(ARGS)
+
+docs: $(VENV)/.has-test
+	$(BIN)/python -m docs.generate
 
 lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .

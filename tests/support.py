@@ -84,5 +84,11 @@ def run_python(*args, cwd=ROOT, **env):
     return subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, timeout=limit)
 
 
+def succeed(*args, **env):
+    done = run_python(*args, **env)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
 def _copy(leaf):
     return leaf.copy() if isinstance(leaf, jax.Array) else leaf

@@ -1,19 +1,16 @@
-"""What is run as a command: the example, the benchmark, the docs' code, and eight devices."""
+"""What is run as a command: the examples, the benchmark, and eight devices."""
 
 import gzip
+import json
 import re
 
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 from sklearn.datasets import load_digits
+from tokenizers import Tokenizer, models, pre_tokenizers
 
-from tests.support import ROOT, run_python
-
-
-def succeed(*args, **env):
-    done = run_python(*args, **env)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout
+from tests.support import succeed
 
 
 @pytest.mark.parametrize("name", ["strategies", "planning", "rewrites", "artifacts"])
@@ -88,17 +85,24 @@ def test_the_benchmark_runs():
     assert "Call overhead" in output
 
 
-PAGES = [
-    page
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if "```python" in page.read_text()
-]
-
-
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_docs_print_what_they_show(page, tmp_path):
-    """A page's Python blocks, saved as example.py, print its text blocks."""
-    blocks = re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
-    script = tmp_path / "example.py"
-    script.write_text("".join(code for kind, code in blocks if kind == "python"))
-    assert succeed(script) == "".join(text for kind, text in blocks if kind == "text")
+def test_gpt2_generates_the_same_tokens_and_learns(tmp_path):
+    """On a small model with random weights, in the files that Hugging Face's have."""
+    random, width = np.random.default_rng(0), 32
+    layers = {"ln_1": (), "attn.c_attn": (1, 3), "attn.c_proj": (1, 1), "ln_2": ()}
+    layers |= {"mlp.c_fc": (1, 4), "mlp.c_proj": (4, 1)}
+    shapes = {"wte.weight": (5000, width), "wpe.weight": (32, width)}
+    for name, sizes in {"ln_f": (), **{f"h.0.{x}": each for x, each in layers.items()}}.items():
+        shape = [width * each for each in sizes or (1,)]
+        shapes |= {f"{name}.weight": shape, f"{name}.bias": shape[-1:]}
+    weights = {name: random.standard_normal(x, np.float32) / 2 for name, x in shapes.items()}
+    save_file(weights, tmp_path / "model.safetensors")
+    tokenizer = Tokenizer(models.WordLevel({str(n): n for n in range(5000)}, "0"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Whitespace()
+    tokenizer.save(str(tmp_path / "tokenizer.json"))
+    config = {"n_head": 2, "n_layer": 1, "n_positions": 32, "layer_norm_epsilon": 1e-5}
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "gpt2", **config}))
+    output = succeed("examples/gpt2.py", f"--model={tmp_path}", "--window=32", "--prompt=3 1 4 15")
+    assert "slice_first at gpt2.py" in output
+    assert "The same tokens" in output
+    first, *_, last = map(float, re.findall(r"loss (\S+)", output))
+    assert last < first

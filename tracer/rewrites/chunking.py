@@ -11,7 +11,7 @@ from jax.interpreters.ad import zeros_like_aval
 from tracer.ir.graph import Node, Value
 from tracer.ir.jaxprs import bind_node, typed_like
 from tracer.ir.sources import user_line
-from tracer.rewrites.costs import has_fixed_sizes, require_cpu, size
+from tracer.rewrites.costs import has_fixed_sizes, size
 from tracer.rewrites.editor import Arrays, Editor, graph_rule
 from tracer.rewrites.rule import Decline
 from tracer.rewrites.site import Site
@@ -172,7 +172,6 @@ class _Head:
             except Decline as refusal:
                 refusals.append(refusal)
             else:
-                require_cpu(self.site)
                 return self._emit(plan)
         raise refusals[0] if refusals else Decline("the tokens do not divide into equal chunks")
 

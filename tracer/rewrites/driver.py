@@ -10,6 +10,7 @@ from jax.extend.core import InconclusiveDimensionOperation
 from tracer.ir.graph import Graph, Node, Value
 from tracer.ir.sources import Line, user_line
 from tracer.rewrites.cleanup import merge_duplicates, remove_dead_code
+from tracer.rewrites.costs import require_cpu
 from tracer.rewrites.editor import Editor, GraphRule
 from tracer.rewrites.inlining import inline_calls, is_sealed, repeated_calls, splice
 from tracer.rewrites.masking import masks_as_selects
@@ -225,6 +226,8 @@ class _Sweep:
             return Decline(split_reason(site))
         site.bold = rule.name in self.rules.bold
         try:
+            if rule.cpu_only:
+                require_cpu(site)
             change()
         except Decline as refusal:
             return refusal.with_traceback(None)

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
+from typing import ClassVar
 
 import jax
 from jax import Array
@@ -23,8 +24,9 @@ Attempt = Callable[[Site, Callable[[], None]], bool]
 class GraphRule:
     name: str
     edit: Callable[["Editor"], None]
-    exact: bool = False
-    partitionable: bool = False
+    exact: ClassVar[bool] = False
+    partitionable: ClassVar[bool] = False
+    cpu_only: ClassVar[bool] = True
 
     def __repr__(self) -> str:
         return f"<rewrite {self.name}>"

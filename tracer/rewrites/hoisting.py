@@ -14,7 +14,7 @@ from jax import Array, lax
 from tracer.ir.graph import Node, Value
 from tracer.ir.jaxprs import bind_node, typed_like
 from tracer.rewrites.cleanup import params_key
-from tracer.rewrites.costs import doubt, require_cpu, size
+from tracer.rewrites.costs import doubt, size
 from tracer.rewrites.editor import Arrays, Editor, graph_rule
 from tracer.rewrites.patterns import op
 from tracer.rewrites.pieces import (
@@ -38,7 +38,6 @@ _MAX_RESHAPES = 16
 
 
 def _require_small(branches: int, elements: int, is_fused: bool, site: Site) -> None:
-    require_cpu(site)
     if elements > branches * _MOST_PER_BRANCH:
         doubt(site, f"{branches} branches of {elements // branches} elements gain nothing")
     if is_fused and elements > branches * _MOST_PER_FUSED_BRANCH:
@@ -228,7 +227,7 @@ def _alike_branches(site: Site) -> list[_Run] | None:
     return runs or None
 
 
-@rewrite(op(JOINS).seen_as("runs", _alike_branches), partitionable=False)
+@rewrite(op(JOINS).seen_as("runs", _alike_branches), partitionable=False, cpu_only=True)
 def hoist_over_concatenate(runs: list[_Run], operands: Sequence[Array], site: Site) -> Array:
     """concatenate([f(x) for x in xs]) = f(concatenate(xs)), where f works on each element alone.
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tracer.ir.graph import Node, Value
-from tracer.rewrites.costs import WIDE_FLOATS, has_fixed_sizes, require_cpu, size
+from tracer.rewrites.costs import WIDE_FLOATS, has_fixed_sizes, size
 from tracer.rewrites.patterns import op
 from tracer.rewrites.rule import rewrite
 from tracer.rewrites.site import Site
@@ -26,10 +26,10 @@ def _leading_sums(site: Site) -> int | None:
     is_large = all(
         size(x) >= _LEAST_ELEMENTS and len(x.shape) > len(left) for x in site.node.inputs
     )
-    return len(left) if is_large and site.target.platform == "cpu" else None
+    return len(left) if is_large else None
 
 
-@rewrite(op("dot_general").seen_as("count", _leading_sums), partitionable=False)
+@rewrite(op("dot_general").seen_as("count", _leading_sums), partitionable=False, cpu_only=True)
 def flatten_weight_gradient(count: int, operands: Sequence[Array], site: Site) -> Array:
     """Summing over batch and position is summing over tokens.
 
@@ -63,10 +63,9 @@ def _spread_out(site: Site) -> tuple[Node, Value] | None:
     )
 
 
-@rewrite(op("reduce_window_sum").seen_as("found", _spread_out), partitionable=False)
+@rewrite(op("reduce_window_sum").seen_as("found", _spread_out), partitionable=False, cpu_only=True)
 def average_pool_gradient(found: tuple[Node, Array], site: Site) -> Array:
     """Summing windows of an array with zeros between its elements only repeats each element."""
-    require_cpu(site)
     (pad, array), (result,) = found, site.node.outputs
     windows = zip(site.node.params["window_dimensions"], pad.params["padding_config"], strict=True)
     for axis, (window, (low, _, gap)) in enumerate(windows):

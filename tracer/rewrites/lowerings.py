@@ -21,7 +21,8 @@ def _as_rule(entry: lowering.Lowering) -> Rule:
             raise Decline(str(refusal)) from None
 
     lower.__doc__ = entry.compute.__doc__
-    return Rule(entry.name, op(entry.primitive), entry.exact, lower, concerned, partitionable=False)
+    limits = {"partitionable": False, "cpu_only": entry.platform == "cpu"}
+    return Rule(entry.name, op(entry.primitive), entry.exact, lower, concerned, **limits)
 
 
 LOWERINGS = tuple(map(_as_rule, lowering.registered()))

@@ -12,7 +12,7 @@ from tracer.ir.jaxprs import bind_node, typed_like
 from tracer.ir.sources import user_line
 from tracer.rewrites import sparsity
 from tracer.rewrites.backgrounds import SUMS
-from tracer.rewrites.costs import doubt, has_fixed_sizes, require_cpu, size
+from tracer.rewrites.costs import doubt, has_fixed_sizes, size
 from tracer.rewrites.editor import Arrays, Editor, graph_rule
 from tracer.rewrites.families import Family, find_families
 from tracer.rewrites.rows import Rows, distinct, place_among
@@ -92,7 +92,6 @@ def _require_gain(family: Family, editor: Editor) -> None:
             raise Decline(f"the sum at {user_line([node.source])} would have to be stored")
     if ids * _LEAST_ROWS_PER_ID > count:
         doubt(site, too_many)
-    require_cpu(site)
 
 
 def _cheap_feeders(family: Family, site: Site) -> dict[Value, Node]:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from tracer.ir.graph import Node, Value
 from tracer.ir.jaxprs import bind_node, typed_like
-from tracer.rewrites.costs import doubt, require_cpu, size
+from tracer.rewrites.costs import doubt, size
 from tracer.rewrites.editor import Arrays, Editor, graph_rule
 from tracer.rewrites.repetition import Loop, Repetitions, Source, corner
 from tracer.rewrites.rule import Decline
@@ -192,7 +192,6 @@ class _Roller:
             > _MOST_SPARE
         ):
             raise Decline("a scan would keep a value of every step, where only a few are needed")
-        require_cpu(site)
         if any(node.op in _SLOW_IN_A_LOOP for node in step):
             doubt(site, "convolutions may run slower in a loop")
         if (most := max(size(value) for node in step for value in node.outputs)) > _MOST_ELEMENTS:

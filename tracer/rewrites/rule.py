@@ -48,6 +48,7 @@ class Rule:
     replacement: Callable[..., Any]
     when: Callable[[Site], bool] = lambda site: True  # narrows the pattern, without a word
     partitionable: bool = True  # False if it could add traffic between devices
+    cpu_only: bool = False  # True if it does not lower both arithmetic and memory traffic
 
     def __repr__(self) -> str:
         return f"<rewrite {self.name}>"
@@ -80,7 +81,12 @@ class Rule:
 
 
 def rewrite(
-    pattern: Op, *, exact: bool = False, partitionable: bool = True, name: str | None = None
+    pattern: Op,
+    *,
+    exact: bool = False,
+    partitionable: bool = True,
+    cpu_only: bool = False,
+    name: str | None = None,
 ) -> Callable[[Callable[..., Any]], Rule]:
     """Define a rewrite rule, for `compile(extra_rewrites=[...])`. Experimental.
 
@@ -88,14 +94,17 @@ def rewrite(
     returns what replaces the pattern's outermost operation, or raises `Decline`. It may also
     name `operands`, all those of that operation, and `site`, its surroundings. Only `exact` rules,
     which keep every value, NaN and Inf included, fire under `numerics="strict"`. A rule that is
-    not `partitionable` stays out of programs that XLA splits among devices.
+    not `partitionable` stays out of programs that XLA splits among devices. One that is
+    `cpu_only` fires on other platforms only where `autotune=True` finds that it pays.
     """
     if not isinstance(pattern, Op):
         raise TypeError(f"Write @tracer.rewrite(tracer.op(...)); {pattern!r} is not a pattern.")
 
     def define(replacement: Callable[..., Any]) -> Rule:
         title = name or replacement.__name__
-        rule = Rule(title, pattern, exact, replacement, partitionable=partitionable)
+        rule = Rule(
+            title, pattern, exact, replacement, partitionable=partitionable, cpu_only=cpu_only
+        )
         offered = {"site", "operands", *pattern.variables()}
         for each in inspect.signature(replacement).parameters.values():
             if each.name not in offered and each.default is each.empty:

@@ -12,7 +12,7 @@ from tracer.ir import compat
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.jaxprs import array_of, bind_node, replay
 from tracer.rewrites.cleanup import remove_dead_code
-from tracer.rewrites.costs import MOST_SUMMED, doubt, has_fixed_sizes, require_cpu, size
+from tracer.rewrites.costs import MOST_SUMMED, doubt, has_fixed_sizes, size
 from tracer.rewrites.patterns import op
 from tracer.rewrites.rule import Decline, rewrite
 from tracer.rewrites.site import Site
@@ -82,7 +82,6 @@ def _require_gain(moves: Sequence[tuple[Value, Sequence[Value]]], scan: _Scan, s
     total = scan.node.params["length"] * sum(size(x) * x.dtype.itemsize for x in kept)
     if total > _MOST_STACKED_BYTES:
         raise Decline(f"it would keep {total >> 20} MiB, and may keep {_MOST_STACKED_BYTES >> 20}")
-    require_cpu(site)
     if any(size(matrix) < _LEAST_RATIO * sum(map(size, stacked)) for matrix, stacked in moves):
         doubt(site, "each step has rows enough to use the matrix well")
 
@@ -104,7 +103,7 @@ def _input_products(site: Site) -> tuple[_Scan, list[Node], list[Node]] | None:
     return (scan, early, products) if products and carried else None
 
 
-@rewrite(op("scan").seen_as("found", _input_products), partitionable=False)
+@rewrite(op("scan").seen_as("found", _input_products), partitionable=False, cpu_only=True)
 def hoist_from_scan(
     found: tuple[_Scan, list[Node], list[Node]], operands: Sequence[Array], site: Site
 ) -> list[Array]:
@@ -167,7 +166,7 @@ def _summed_products(site: Site) -> tuple[_Scan, list[_Sum]] | None:
     return (scan, sums) if sums else None
 
 
-@rewrite(op("scan").seen_as("found", _summed_products), partitionable=False)
+@rewrite(op("scan").seen_as("found", _summed_products), partitionable=False, cpu_only=True)
 def sink_from_scan(
     found: tuple[_Scan, list[_Sum]], operands: Sequence[Array], site: Site
 ) -> list[Array]:

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from tracer.rewrites.costs import doubt, has_fixed_sizes, require_cpu, size
+from tracer.rewrites.costs import doubt, has_fixed_sizes, size
 from tracer.rewrites.patterns import op
 from tracer.rewrites.rule import Decline, rewrite
 from tracer.rewrites.site import Site
@@ -47,7 +47,7 @@ def _sliced_sort(site: Site) -> Sorted | None:
     return Sorted(node.inputs[0], carried, axis, bool(flips), node.params["is_stable"], shared)
 
 
-@rewrite(op("slice").seen_as("sort", _sliced_sort), exact=True, partitionable=False)
+@rewrite(op("slice").seen_as("sort", _sliced_sort), exact=True, partitionable=False, cpu_only=True)
 def top_of_sort(sort: Sorted, site: Site) -> Array:
     """One end of a stable sort is a `top_k`, on keys that tie wherever the sort's do."""
     params = site.node.params
@@ -98,4 +98,3 @@ def _require_gain(sort: Sorted, count: int, site: Site) -> None:
         raise Decline(reason)
     if excess > 1:
         doubt(site, reason)
-    require_cpu(site)

@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from tracer.ir import compat
 from tracer.rewrites.chains import Chain
-from tracer.rewrites.costs import WIDE_FLOATS, doubt, has_fixed_sizes, require_cpu, size
+from tracer.rewrites.costs import WIDE_FLOATS, doubt, has_fixed_sizes, size
 from tracer.rewrites.networks import names_an_algorithm
 from tracer.rewrites.patterns import op
 from tracer.rewrites.rule import Reads, rewrite
@@ -40,10 +40,9 @@ def _short_sum(site: Site) -> tuple[Chain, Reads] | None:
     return chain, Reads.of(chain.sources)
 
 
-@rewrite(op("reduce_sum").seen_as("found", _short_sum), partitionable=False)
-def unroll_short_sum(found: tuple[Chain, Reads], site: Site) -> Array:
+@rewrite(op("reduce_sum").seen_as("found", _short_sum), partitionable=False, cpu_only=True)
+def unroll_short_sum(found: tuple[Chain, Reads]) -> Array:
     """A sum over a short last axis is a few additions of whole arrays, which XLA vectorises."""
-    require_cpu(site)
     chain, arrays = found
     places = range(chain.result.shape[-1])
     terms = (chain.taken(arrays, partial(lax.index_in_dim, index=at, axis=-1)) for at in places)
@@ -69,11 +68,10 @@ def _short_product(site: Site) -> tuple[int, ...] | None:
     return rows if is_short and depth * size(values[2]) >= _LEAST_TERMS else None
 
 
-@rewrite(op("dot_general").seen_as("rows", _short_product), partitionable=False)
+@rewrite(op("dot_general").seen_as("rows", _short_product), partitionable=False, cpu_only=True)
 def unroll_short_product(rows: tuple[int, ...], operands: Sequence[Array], site: Site) -> Array:
     """A product over a short axis is a sum of a few outer products."""
     summed, batch = site.node.params["dimension_numbers"]
-    require_cpu(site)
     depth = operands[0].shape[summed[0][0]]
     if compat.BATCHES_TINY_PRODUCTS and batch[0] and min(rows) > 1 and depth < _LONGEST:
         doubt(site, "this XLA multiplies tiny matrices about as fast")

@@ -6,7 +6,7 @@ from typing import NamedTuple
 from jax import Array
 
 from tracer.ir.graph import Value
-from tracer.rewrites.costs import WIDE_FLOATS, has_fixed_sizes, require_cpu, size
+from tracer.rewrites.costs import WIDE_FLOATS, has_fixed_sizes, size
 from tracer.rewrites.patterns import match, matches, op, var
 from tracer.rewrites.pieces import keeps_order
 from tracer.rewrites.rule import Decline, rewrite
@@ -81,10 +81,12 @@ def _softmax_gradient(site: Site) -> tuple[Value, Value, Value, tuple[int, ...]]
     return outer["g"], outer["e"], outer["total"], axes
 
 
-@rewrite(op("mul").seen_as("found", _softmax_gradient))
-def softmax_gradient(found: tuple[Array, Array, Array, tuple[int, ...]], site: Site) -> Array:
-    """With y = e / sum(e), the gradient is y * (g - sum(g * y)), so that e need not be kept."""
-    require_cpu(site)  # it reads y in place of e, which is less traffic only if y is kept anyway
+@rewrite(op("mul").seen_as("found", _softmax_gradient), cpu_only=True)
+def softmax_gradient(found: tuple[Array, Array, Array, tuple[int, ...]]) -> Array:
+    """With y = e / sum(e), the gradient is y * (g - sum(g * y)), so that e need not be kept.
+
+    It reads y in place of e, which is less traffic only if y is kept anyway.
+    """
     g, e, total, axes = found
     y = e / total
     return y * (g - (g * y).sum(axes, keepdims=True))
