@@ -5,7 +5,7 @@ of tracer's graphs. It is internal: users import `tracer`.
 """
 
 from lowering import cpu
-from lowering.emit import emit, stablehlo
+from lowering.emit import emit
 from lowering.registry import Context, Lowering, Unsuitable, registered
 
-__all__ = ["Context", "Lowering", "Unsuitable", "cpu", "emit", "registered", "stablehlo"]
+__all__ = ["Context", "Lowering", "Unsuitable", "cpu", "emit", "registered"]

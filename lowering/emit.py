@@ -1,8 +1,7 @@
 """From functions on arrays to StableHLO. JAX's own rules emit whatever we do not lower."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 import jax
 from jax import lax
@@ -20,8 +19,3 @@ def emit(
     special = {lowering.platform: partial(lowering.compute, context, **params)}
     original = partial(lowering.primitive.bind, **params)
     return lax.platform_dependent(*operands, default=original, **special)
-
-
-def stablehlo(fn: Callable[..., Any], *args: Any, platform: str) -> str:
-    """The StableHLO text of `fn` for a platform, which this machine need not have."""
-    return jax.jit(fn).trace(*args).lower(lowering_platforms=(platform,)).as_text()

@@ -196,7 +196,8 @@ def test_other_platforms_keep_the_original_operations(platform):
 
     args = (normal(1, 6, 8), normal(3, 1, 8))
     there, here = (
-        lowering.stablehlo(tracer.compile(fn), *args, platform=p) for p in (platform, "cpu")
+        tracer.compile(fn).trace(*args).lower(lowering_platforms=(p,)).as_text()
+        for p in (platform, "cpu")
     )
     for operation in ("stablehlo.select_and_scatter", "stablehlo.convolution"):
         assert operation in there

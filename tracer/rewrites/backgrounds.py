@@ -8,12 +8,12 @@ import numpy as np
 
 from tracer.ir.graph import Node, Value
 from tracer.rewrites.site import Site
+from tracer.rewrites.sparsity import SUMS
 from tracer.rewrites.windows import ELEMENTWISE
 
 # One number, the same as some other value holds there, or None if nothing simple can be said.
 Background = np.generic | Value | None
 
-SUMS = ("add", "add_any", "sub")
 _RENAMED = {
     **{"add_any": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"},
     **{"eq": "equal", "ne": "not_equal", "lt": "less", "le": "less_equal", "gt": "greater"},

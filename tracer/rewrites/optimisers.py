@@ -11,13 +11,13 @@ from tracer.ir.graph import Node, Value
 from tracer.ir.jaxprs import bind_node, typed_like
 from tracer.ir.sources import user_line
 from tracer.rewrites import sparsity
-from tracer.rewrites.backgrounds import SUMS
 from tracer.rewrites.costs import doubt, has_fixed_sizes, size
 from tracer.rewrites.editor import Arrays, Editor, graph_rule
 from tracer.rewrites.families import Family, find_families
 from tracer.rewrites.rows import Rows, distinct, place_among
 from tracer.rewrites.rule import Decline
 from tracer.rewrites.site import Site
+from tracer.rewrites.sparsity import SUMS
 from tracer.rewrites.windows import ELEMENTWISE, bind_within, operand_axes, resized
 
 _LEAST_ROWS_PER_ID = 8

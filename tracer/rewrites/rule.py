@@ -74,9 +74,7 @@ class Rule:
             graph = site.scope.trace(replacement, inputs)
         for old, new in zip(site.node.outputs, graph.outputs, strict=True):
             if not new.can_replace(old):
-                raise Decline(
-                    f"the result would lie as {new.type.sharding}, not {old.type.sharding}"
-                )
+                raise Decline(f"the result would lie as {new.type}, not {old.type}")
         return graph, inputs
 
 
