@@ -10,7 +10,7 @@ from tests.support import ROOT, succeed
 
 PAGES = {each: each.read_text("utf-8") for each in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 COMMANDS = sorted(
-    {x for text in PAGES.values() for x in re.findall(r"\ntracer \w+ \S*(?:--|exa).*", text)}
+    {x for text in PAGES.values() for x in re.findall(r"(?<=\n)tracer .* examples.*", text)}
 )
 
 

@@ -23,7 +23,7 @@ from tracer.rewrites.site import Site
 # operation lends one firing, so that a long chain can be undone from its end. These bounds are what
 # makes the sweep end, and in time proportional to the graph.
 MAX_FIRINGS = 64
-_WORTH_ANOTHER_SWEEP = 0.5  # the share of a graph that it could keep in calls
+_QUICK_TO_SWEEP = 1000  # nodes; a larger graph is swept again only if that could halve it
 
 AnyRule = Rule | GraphRule
 
@@ -71,7 +71,8 @@ def rewrite_graph(graph: Graph, scope: Scope, rules: RuleSet) -> tuple[Graph, li
     # Now that it is known which calls had to be opened, start again and keep the others whole.
     untouched = repeated - sweep.opened
     saved = sum(call.params["jaxpr"].expanded_size for call in untouched)
-    if not too_large and saved > _WORTH_ANOTHER_SWEEP * graph.expanded_size:
+    is_worth_it = graph.expanded_size < max(_QUICK_TO_SWEEP, 2 * saved)
+    if untouched and is_worth_it and not too_large:
         again = _Sweep(rules, revisit=True)
         compact = again.run(inline_calls(graph, keep=untouched), scope)
         if again.firings >= sweep.firings:
