@@ -2,11 +2,14 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 import tracer
 from tests.support import run_python
+from tracer.ir import compat
+from tracer.prefetching import Prefetcher
 
 SCRIPT = """
 import collections, json, sys
@@ -62,6 +65,19 @@ def test_a_shared_cache_hits_and_mends_itself(tmp_path):
 def test_a_wrong_guess_is_not_used(tmp_path):
     assert json.loads(output(SCRIPT, tmp_path))[2] > 0
     assert json.loads(output(SCRIPT.replace("(a @ a @ v)", "(-a @ a @ v)"), tmp_path))[2] < 0
+
+
+def test_a_guess_for_another_device_is_not_used(monkeypatch):
+    monkeypatch.setattr(compat, "load_cached", lambda *_: "guessed")
+    entries = {}
+    prefetcher = Prefetcher(SimpleNamespace(get=entries.get, put=entries.__setitem__))
+
+    def read(device):
+        prefetcher.expect("step", ())
+        devices = [SimpleNamespace(id=device, platform="cpu")]
+        return prefetcher.read("jit_step-key", b"", devices, lambda: "loaded")
+
+    assert [read(each) for each in (0, 0, 1)] == ["loaded", "guessed", "loaded"]
 
 
 def test_every_process_emits_the_same_stablehlo():

@@ -1,7 +1,7 @@
 """Loads a cached executable on another core while its function is still being traced.
 
 JAX knows which executable it wants only after tracing and lowering, and loading then takes as long
-again. So we guess that it wants the one of last time. JAX's own key decides whether that is used.
+again. So we guess that it wants the one of last time. It is used only if JAX asks for just that.
 """
 
 import hashlib
@@ -26,7 +26,7 @@ class Store(Protocol):
 class _Guess(NamedTuple):
     module: str  # how JAX's key for the function starts
     entry: str  # where the guess is stored
-    key: str | None
+    request: bytes | None  # what JAX asked for last time
     loading: Future[Any] | None
 
 
@@ -44,13 +44,13 @@ class Prefetcher:
         entry = f"guess-{hashlib.sha256(repr(facts).encode()).hexdigest()}"
         if (guess := getattr(self._latest, "guess", None)) and guess.entry == entry:
             return  # it is traced again, for another plan
-        key = loading = None
+        loading = None
         if stored := self._store.get(entry):
             key, options, ids = json.loads(stored)
             devices = [each for each in jax.local_devices() if each.id in ids]
             loading = self._worker.submit(compat.load_cached, key, bytes.fromhex(options), devices)
         module = re.sub(r"[^\w.-]", "_", f"jit_{name}").rstrip("_")
-        self._latest.guess = _Guess(module, entry, key, loading)
+        self._latest.guess = _Guess(module, entry, stored, loading)
 
     def read(
         self, key: str, options: bytes, devices: Sequence[Any], load: Callable[[], Any]
@@ -60,10 +60,11 @@ class Prefetcher:
         if guess is None or not key.startswith(guess.module):
             return load()
         self._latest.guess = None
-        if guess.key == key and guess.loading and not guess.loading.exception():
+        # The key alone will not do: newer versions of JAX give every device the same one.
+        request = json.dumps([key, options.hex(), [each.id for each in devices]]).encode()
+        if guess.request == request and guess.loading and not guess.loading.exception():
             return guess.loading.result()
         if [each.platform for each in devices] == ["cpu"] and jax.process_count() == 1:
             with suppress(OSError):
-                ids = [each.id for each in devices]
-                self._store.put(guess.entry, json.dumps([key, options.hex(), ids]).encode())
+                self._store.put(guess.entry, request)
         return load()
