@@ -66,6 +66,22 @@ def test_the_call_that_is_most_alike_is_compared():
     assert step.recompilations[-1] == "the dtype of batch changed from float32 to int32"
 
 
+def test_static_data_that_cannot_be_compared_fails_no_call():
+    @jax.tree_util.register_pytree_node_class
+    class Masked:
+        def __init__(self, mask, leaves):
+            self.mask, self.leaves = mask, leaves
+
+        def tree_flatten(self):
+            return self.leaves, self.mask
+
+        tree_unflatten = classmethod(lambda cls, *parts: cls(*parts))
+
+    step = new_step()
+    assert [step(Masked(np.ones(2), [x])) for x in (X, X[:1])] == [1, 1]
+    assert "changed from (2,) to (1,)" in step.recompilations[0]
+
+
 def test_what_compiles_nothing_is_not_counted():
     step = new_step()
     step(X), step(jnp.asarray(X)), step.lower(X[:1]), step(X), jax.vmap(step)(X), step(X)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import numpy as np
+from jax.sharding import Sharding
 
 from sharding.placement import positional_names, positional_parameters
 from sharding.propagation import abstract_argument
@@ -45,9 +46,14 @@ def without_data(tree: Any) -> Any:
     def abstract(leaf: Any) -> Any:
         if not isinstance(leaf, jax.Array | np.ndarray) or isinstance(leaf, jax.Ref):
             return leaf
-        return abstract_argument(jax.typeof(leaf), *read_placement([leaf], {}))
+        return abstract_argument(jax.typeof(leaf), place_of(leaf))
 
     return jax.tree.map(abstract, tree)
+
+
+def place_of(leaf: Any) -> Sharding | None:
+    """None if JAX is free to move it, or if a transformation hides where it lies."""
+    return None if isinstance(leaf, jax.core.Tracer) else read_placement([leaf], {})[0]
 
 
 def _several(option: Any) -> tuple[Any, ...]:

@@ -4,6 +4,7 @@ import copy
 import functools
 import pkgutil
 import types
+import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Any, overload
@@ -15,7 +16,7 @@ from tracer.arguments import named
 from tracer.ir.compat import IN_PLACE_OPTIONS, at_top_level, dispatch_counter
 from tracer.ir.tracing import Inner, inner_functions
 from tracer.options import Options
-from tracer.recompiling import History
+from tracer.recompiling import History, RecompilationWarning
 from tracer.rewrites.rule import Rule
 from tracer.spreading import Arguments, Spread, config_in_force
 from tracer.staging import (
@@ -150,7 +151,12 @@ class Compiled:
     def _note_call(self, args: Any, kwargs: Any) -> None:
         if at_top_level():
             arguments = named(self.fn, self.jit_options, args, kwargs)
-            self._jits.history.note_call(function_name(self.fn), arguments, self._jits.entries())
+            name, entries = function_name(self.fn), self._jits.entries()
+            if warning := self._jits.history.note_call(name, arguments, entries):
+                self._warn(warning)
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(message, RecompilationWarning, stacklevel=4)
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)

@@ -1,7 +1,6 @@
 """Why a function was compiled again: which argument changed, and how."""
 
 import reprlib
-import warnings
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
@@ -10,8 +9,7 @@ import jax
 from jax.sharding import NamedSharding, Sharding
 from jax.tree_util import PyTreeDef
 
-from tracer.arguments import Argument
-from tracer.target import read_placement
+from tracer.arguments import Argument, place_of
 
 WARN_AT = 5  # compilations. A first step and a last, shorter batch each cost one.
 _REMEMBERED = 64
@@ -84,29 +82,30 @@ class History:
         """Some calls never reach the dispatch cache, such as those with ordered effects."""
         self.entries, self.traced = -1, True
 
-    def note_call(self, function: str, arguments: Sequence[Argument], entries: int) -> None:
+    def note_call(self, function: str, arguments: Sequence[Argument], entries: int) -> str | None:
+        """Returns a warning, once, if the function keeps being compiled."""
         signature, traced = _signature(arguments), self.traced
         self.entries, self.traced = entries, False
-        if traced and signature in self._outdated:
-            self._outdated.remove(signature)
-            return
+        others = [each for each in self._outdated if any(_changes(each, signature))]
+        if traced and len(others) < len(self._outdated):
+            self._outdated = others
+            return None
         changes = self._fewest_changes(signature)
         if changes == [] and not traced:
-            return  # such as a NumPy array in place of a JAX one
+            return None  # such as a NumPy array in place of a JAX one
         self._signatures.appendleft(signature)
         self.compilations += 1
         if changes is None:
-            return
+            return None
         self.reasons.append(_in_words(changes))
-        if self.compilations >= WARN_AT and not self._warned:
-            self._warned = True
-            repair = f" {_REPAIRS[changes[0].kind]}" if changes else ""
-            warnings.warn(
-                f"{function} has been compiled {self.compilations} times. "
-                f"This time, {self.reasons[-1]}.{repair}",
-                RecompilationWarning,
-                stacklevel=4,
-            )
+        if self.compilations < WARN_AT or self._warned:
+            return None
+        self._warned = True
+        repair = f" {_REPAIRS[changes[0].kind]}" if changes else ""
+        return (
+            f"{function} has been compiled {self.compilations} times. "
+            f"This time, {_in_words(changes)}.{repair}"
+        )
 
     def foresee(self, arguments: Sequence[Argument]) -> str | None:
         """Why a call with these arguments would compile again, if it would."""
@@ -140,8 +139,8 @@ def _tree(value: Any) -> _Tree:
     described = {}
     for path, leaf in leaves:
         kind = leaf if isinstance(leaf, jax.ShapeDtypeStruct) else jax.typeof(leaf)
-        facts = (getattr(kind, each, None) for each in ("shape", "dtype", "weak_type"))
-        described[jax.tree_util.keystr(path)] = _Leaf(*facts, *read_placement([leaf], {}))  # type: ignore[arg-type]
+        facts: Any = (getattr(kind, each, None) for each in ("shape", "dtype", "weak_type"))
+        described[jax.tree_util.keystr(path)] = _Leaf._make((*facts, place_of(leaf)))
     return _Tree(structure, described)
 
 
@@ -156,12 +155,12 @@ def _changes(before: Signature, after: Signature) -> Iterator[_Change]:
         old = before.get(key, (name, new))[1]
         if isinstance(old, _Tree) and isinstance(new, _Tree):
             yield from _tree_changes(name, old, new)
-        elif isinstance(old, _Static) and isinstance(new, _Static) and old != new:
+        elif isinstance(old, _Static) and isinstance(new, _Static) and _differ(old, new):
             yield _change(name, "static value", _short.repr(old.value), _short.repr(new.value))
 
 
 def _tree_changes(name: str, before: _Tree, after: _Tree) -> Iterator[_Change]:
-    if before.structure != after.structure:
+    if _differ(before.structure, after.structure):
         yield _Change("tree", f"the tree of {name} {_regrowth(name, before, after)}")
     for path, new in after.leaves.items():
         if (old := before.leaves.get(path, new)) == new:
@@ -178,6 +177,14 @@ def _tree_changes(name: str, before: _Tree, after: _Tree) -> Iterator[_Change]:
             yield _change(name + path, "sharding" if on_mesh else "device", *places)
 
 
+def _differ(old: Any, new: Any) -> bool:
+    """Comparing static data runs the user's code, on pairs that JAX never had to compare."""
+    try:
+        return bool(old != new)
+    except Exception:
+        return True
+
+
 def _change(name: str, kind: str, old: Any, new: Any) -> _Change:
     if str(old) == str(new):
         return _Change(kind, f"the {kind} of {name} is another {new}, which compares unequal")
@@ -189,9 +196,9 @@ def _regrowth(name: str, before: _Tree, after: _Tree) -> str:
         if extra := [name + path for path in one.leaves if path and path not in other.leaves]:
             return f"{verb} {_some(extra, ', ')}"
     old, new = before.structure, after.structure
-    while old.node_data() == new.node_data() and len(old.children()) == len(new.children()):
-        pairs = zip(old.children(), new.children(), strict=True)
-        if (unequal := next(((a, b) for a, b in pairs if a != b), None)) is None:
+    while not _differ(old.node_data(), new.node_data()):
+        pairs = zip(old.children(), new.children(), strict=False)
+        if (unequal := next(((a, b) for a, b in pairs if _differ(a, b)), None)) is None:
             break
         old, new = unequal
     return f"changed from {_node(old)} to {_node(new)}"
@@ -203,7 +210,9 @@ def _node(structure: PyTreeDef) -> str:
     kind, static = data
     if kind is type(None):
         return "None"
-    return f"a {kind.__name__}" + (f" with the static {_short.repr(static)}" if static else "")
+    if static is None:
+        return f"a {kind.__name__}"
+    return f"a {kind.__name__} with the static {_short.repr(static)}"
 
 
 def _place(sharding: Sharding | None) -> str:
@@ -211,7 +220,8 @@ def _place(sharding: Sharding | None) -> str:
         return "uncommitted"
     memory = "" if sharding.memory_kind in (None, "device") else f" in {sharding.memory_kind}"
     if isinstance(sharding, NamedSharding):
-        return f"{sharding.spec} on {dict(sharding.mesh.shape)}{memory}"
+        explicit = " with Explicit axes" * bool(sharding.mesh.explicit_axes)
+        return f"{sharding.spec} on {dict(sharding.mesh.shape)}{explicit}{memory}"
     return _some(sorted(map(str, sharding.device_set)), ", ") + memory
 
 
