@@ -127,6 +127,23 @@ def test_results_have_the_callers_classes(through_a_file):
     )
 
 
+def test_static_fields_are_built_in(through_a_file):
+    loaded = through_a_file(lambda layer: layer.activation(layer.weight), Layer(1.0, jnp.tanh))
+    assert loaded(Layer(0.0, jnp.tanh)) == loaded({"weight": 0.0}) == 0
+    with pytest.raises(TypeError, match="layer was exported with the static field tanh, not exp"):
+        loaded(Layer(0.0, jnp.exp))
+
+
+def test_weak_results_stay_weak(through_a_file):
+    weak, strong = through_a_file(lambda x, y: (x + 1, y + 1), 1.0, normal(1))(1.0, normal(1))
+    assert (weak.weak_type, strong.weak_type) == (True, False)
+
+
+def test_it_names_no_folder_of_this_machine(path):
+    assert "test_export.py" in tracer.export(adam_step, *adam_arguments(), path=path).as_text()
+    assert not any(os.fsencode(x) in path.read_bytes() for x in (ROOT, optax.__path__[0]))
+
+
 def test_static_arguments_are_built_in(through_a_file):
     step = tracer.compile(lambda x, n, y, *, scale: x**n * scale - y, static_argnames="n")
     loaded = through_a_file(step, 2.0, 3, 1.0, scale=2.0)

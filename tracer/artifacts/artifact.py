@@ -1,10 +1,12 @@
 """An exported function: calling it, reading its StableHLO, saving and loading it."""
 
+import dataclasses
 import functools
 import math
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,7 +50,8 @@ class Artifact:
         platform = platform or self.platforms[0]
         if platform not in self._programs:
             raise ValueError(f"{self._exported_for()}, not for {platform}.")
-        return str(self._programs[platform].exported.mlir_module())
+        with self._reading_stablehlo():
+            return str(self._programs[platform].exported.mlir_module())
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Atomically: if this fails, a file that was there is left as it was."""
@@ -65,7 +68,9 @@ class Artifact:
             for pair in trees.take_apart(argument["tree"], value, argument["name"], given)
         ]
         program = self._program_for([leaf for _, leaf in named])
-        return trees.build(self._manifest["result"], iter(program.run(named)), given)
+        with self._reading_stablehlo():
+            results = program.run(named)
+        return trees.build(self._manifest["result"], iter(results), given)
 
     def __repr__(self) -> str:
         lines = [f"{self._name}, exported with jax {self._manifest['jax']}"]
@@ -108,6 +113,19 @@ class Artifact:
             )
         return self._programs[platform]
 
+    @contextmanager
+    def _reading_stablehlo(self) -> Iterator[None]:
+        """JAX parses it only when it is first used, and then does not say why it cannot."""
+        try:
+            yield
+        except jax.errors.JaxRuntimeError as error:
+            if "deserialize StableHLO" not in str(error):
+                raise
+            raise ArtifactError(
+                f"{self._name} was exported with jax {self._manifest['jax']}, and holds operations "
+                f"that jax {jax.__version__} cannot read. Upgrade JAX, or export it with this one."
+            ) from error
+
     def _exported_for(self) -> str:
         return f"{self._name} was exported for {', '.join(self.platforms)}"
 
@@ -116,7 +134,10 @@ class _Program:
     """The function for one platform, from flat arguments to flat results."""
 
     def __init__(self, entry: Mapping[str, Any], blob: bytes, donated: Sequence[int]) -> None:
-        self.exported = exported = jax.export.deserialize(bytearray(blob))
+        exported = jax.export.deserialize(bytearray(blob))
+        weak = entry.get("weak_results", ())  # which JAX's format forgets
+        results = (x.update(weak_type=at in weak) for at, x in enumerate(exported.out_avals))
+        self.exported = exported = dataclasses.replace(exported, out_avals=tuple(results))
         self._entry = entry
         in_place = entry["writes_rows"] and entry["platform"] == "cpu"
         options = dict(compat.IN_PLACE_OPTIONS) if in_place else None

@@ -2,7 +2,8 @@
 
 import dataclasses
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import jax
@@ -51,7 +52,7 @@ def export(
 def artifact_of(step: Compiled, args: Any, kwargs: Any, platforms: list[Any] | None) -> Artifact:
     programs, blobs = [], []
     for platform in platforms or [None]:
-        with planning_for(platform):
+        with planning_for(platform), _without_folders():
             program, exported, traced = _for_platform(step, args, kwargs)
         programs.append(program)
         blobs.append(bytes(_flattened(exported).serialize()))
@@ -83,6 +84,18 @@ def checked_platforms(given: str | Iterable[str]) -> list[Any]:
     return platforms
 
 
+@contextmanager
+def _without_folders() -> Iterator[None]:
+    """Operations keep their file and line, for profiles, but not the paths on this machine."""
+    setting = "jax_hlo_source_file_canonicalization_regex"
+    before = jax.config.values[setting]
+    jax.config.update(setting, r".*[/\\]")
+    try:
+        yield
+    finally:
+        jax.config.update(setting, before)
+
+
 def _for_platform(step: Compiled, args: Any, kwargs: Any) -> tuple[dict[str, Any], Any, Any]:
     report = explain(step, *args, **kwargs)
     outcome = report._outcome
@@ -99,6 +112,7 @@ def _for_platform(step: Compiled, args: Any, kwargs: Any) -> tuple[dict[str, Any
     program = {
         "platform": outcome.target.platform,
         "rewrites": [each.rule for each in report.rewrites],
+        "weak_results": [at for at, x in enumerate(exported.out_avals) if x.weak_type],
         "writes_rows": outcome.writes_rows,
         "mesh": _mesh(exported, outcome.target),
     }

@@ -1,7 +1,8 @@
 """Pytrees described as JSON, so that an artifact needs none of the classes that it was made with.
 
 A description is "array", None, or a dict of the node's `kind` ("tuple", "list", "dict" or
-"record"), its `keys` and its `children`. Any class but the built-in ones is named in `type`.
+"record"), its `keys` and its `children`. Any class but the built-in ones is named in `type`,
+and `static` lists those of its static fields that can be compared from process to process.
 """
 
 import ast
@@ -35,6 +36,8 @@ def describe(tree: Any, known: dict[PyTreeDef, int], is_result: bool, depth: int
         node["type"] = [type(tree).__module__, type(tree).__name__]
         structure = jax.tree.structure(tree)
         node["id"] = known.get(structure) if is_result else known.setdefault(structure, len(known))
+        if kind != "dict" and not is_result:
+            node["static"] = _static_fields(tree)
     return node
 
 
@@ -58,6 +61,8 @@ def take_apart(node: Description, tree: Any, path: str, given: dict[int, Any]) -
     if children.keys() != set(keys) or not (opened or tree is None):
         found = f"has {list(children)}" if opened else f"is {type(tree).__name__}"
         raise TypeError(f"{path} was exported with the entries {list(keys)}, but it {found}.")
+    if node.get("static") and type(tree).__name__ == node["type"][1]:
+        _check_static(path, node["static"], _static_fields(tree))
     if node.get("id") is not None:
         given.setdefault(node["id"], tree)
     for key, child in zip(keys, node["children"], strict=True):
@@ -96,6 +101,29 @@ def _open(tree: Any) -> tuple[str, dict[Any, Any]] | None:
     if all(isinstance(key, GetAttrKey) for key in keys) and type(tree) not in (tuple, list):
         return "record", {key.name: child for key, child in zip(keys, children, strict=True)}
     return "list" if isinstance(tree, list) else "tuple", dict(enumerate(children))
+
+
+def _static_fields(tree: Any) -> list[str]:
+    """Numbers, strings and the names of functions. Anything else is "", which matches all."""
+
+    def texts(value: Any) -> Iterator[str]:
+        if isinstance(value, tuple | list):
+            yield from (text for each in value for text in texts(each))
+        elif isinstance(value, bool | int | float | str):
+            yield repr(value)
+        else:
+            yield str(getattr(value, "__name__", "")) if callable(value) else ""
+
+    structure: Any = jax.tree.structure(tree)
+    return list(texts(structure.node_data()[1]))
+
+
+def _check_static(path: str, exported: list[str], given: list[str]) -> None:
+    if len(exported) != len(given):  # as in another version of its class
+        return
+    for old, new in zip(exported, given, strict=True):
+        if old and new and old != new:
+            raise TypeError(f"{path} was exported with the static field {old}, not {new}.")
 
 
 def _literal(key: Any) -> str:
