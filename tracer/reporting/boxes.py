@@ -1,6 +1,7 @@
 """What a picture of a graph shows: a box for each operation, or for each scope if they are many."""
 
 import itertools
+import os
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -121,7 +122,8 @@ def _scope(node: Node) -> tuple[str, ...]:
     names = [each.name for each in node.source.name_stack.stack]
     scopes = [name for name in names if name not in ("jvp", "transpose", "vmap")]
     calls = [f"{name}:{line.number}" for name, line in reversed(user_frames(node.source))]
-    return ("gradient of" if "transpose" in names else "", *scopes, *calls)
+    places = [*scopes, *calls] or [os.path.basename(user_line([node.source]).path)]  # a library's
+    return ("gradient of" if "transpose" in names else "", *places)
 
 
 def _title(paths: Sequence[tuple[str, ...]]) -> str:

@@ -12,6 +12,7 @@ from lowering.traffic import collectives, total
 from tracer.arguments import named, without_data
 from tracer.decorator import Compiled
 from tracer.inspection import as_compiled, capture
+from tracer.ir.tracing import Inner, inner_functions
 from tracer.partitioning import PlannedSite
 from tracer.pipeline import Pipeline
 from tracer.planning import plan
@@ -85,7 +86,10 @@ def report_on(outcome: Outcome, step: Compiled, args: Any, kwargs: Any) -> Repor
         if any(target.out_layouts):
             options["out_shardings"] = outcome.out_tree.unflatten(target.out_layouts)
         with planning_for(platform):
-            return (step if ours else jax.jit(step.fn, **options)).trace(*args, **kwargs)
+            if ours:
+                return step.trace(*args, **kwargs)
+            with inner_functions(Inner.CAPTURED):  # as we traced it, so its Python is not run again
+                return jax.jit(step.fn, **options).trace(*args, **kwargs)
 
     return Report(
         function=function_name(step.fn),
