@@ -2,6 +2,7 @@
 
 import re
 
+import jax
 import numpy as np
 import pytest
 from absl.testing import flagsaver
@@ -124,6 +125,33 @@ tracer.compile(jax.numpy.sin, extra_rewrites=[wrong])(1.0)
     assert "script.py" not in done.stderr
 
 
+def test_run_goes_unnoticed(command, tmp_path):
+    (tmp_path / "statistics.py").write_text("MINE = 'mine'")
+    script = """
+import pickle, sys, threading, time, warnings
+import jax, lowering.files, numpy as np, statistics, tracer
+
+warnings.simplefilter("error")
+draws = iter(range(9))
+step = jax.jit(lambda x: x.sum() * 2 + next(draws))
+print(*(step(np.ones(n)) for n in range(5)), jax.grad(jax.jit(lambda x: x * x))(3.0))
+print(statistics.MINE, lowering.files.write_atomically is tracer.caching.write_atomically)
+print(pickle.loads(pickle.dumps(jax.jit)) is jax.jit, __builtins__.len("ab"))
+
+def late():
+    time.sleep(0.2)
+    jax.jit(jax.numpy.negative)(1)
+    sys.stdout.close()
+
+threading.Thread(target=late).start()
+"""
+    done = command("run", "--verify", "train.py", script=script)
+    assert done.stdout == "0.0 3.0 6.0 9.0 12.0 6.0\nmine True\nTrue 2\n", done.stderr
+    assert done.returncode == 0
+    assert re.search("compiled 5 times.*tracer: negative on cpu", done.stderr, re.DOTALL)
+    assert "No full report" not in done.stderr
+
+
 def test_export_finds_the_step(command, tmp_path):
     done = command("export", "--platforms=cpu,tpu", "--batch=ids", "--output=step", "train.py")
     assert done.stdout.startswith("step, exported with jax"), done.stderr
@@ -169,6 +197,8 @@ def test_plan_needs_no_hardware(command):
 def test_mistakes(words, message, capsys, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("sys.argv", ["tracer", *words.split()])
+    monkeypatch.setattr(jax, "jit", jax.jit)  # the command replaces both for good
+    monkeypatch.setattr(tracer, "compile", tracer.compile)
     with flagsaver.flagsaver(), pytest.raises(SystemExit, match="2"):
         main()
     assert message in capsys.readouterr().err

@@ -5,8 +5,9 @@ import sys as _sys
 
 _STARTED_AS = _sys.orig_argv[-len(_sys.argv)] if _sys.argv[:1] == ["-m"] else "".join(_sys.argv[:1])
 if _os.path.basename(_STARTED_AS) in ("tracer", "-mtracer", "tracer.exe"):
-    # The command must find our packages, whatever the folder that it is started in holds.
-    _sys.path.insert(0, _os.path.dirname(_os.path.dirname(_os.path.abspath(__file__))))
+    # The command must find what it imports, whatever the folder that it is started in holds.
+    _HOME = _os.path.dirname(_os.path.dirname(_os.path.abspath(__file__)))
+    _sys.path[: 0 if _sys.flags.safe_path else 1] = [_HOME]
 
 import lowering as _lowering
 import sharding as _sharding

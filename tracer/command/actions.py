@@ -3,7 +3,7 @@
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stderr, suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -43,10 +43,13 @@ def run(request: Request) -> int:
     recorder = Recorder(request.flags.verify, draws=report is not None)
     watch(recorder, options)
     status = script.run(request.argv)
-    sys.stdout.flush()
-    print(*recorder.lines(), sep="\n", file=sys.stderr)
-    if report:
-        _write(report, recorder.html(Path(request.argv[0]).name), status or 1)
+    script.wait_for_threads()
+    with suppress(AttributeError, OSError, ValueError):  # the script may close or replace a stream
+        sys.stdout.flush()
+    with redirect_stderr(sys.__stderr__):
+        print(*recorder.lines(), sep="\n", file=sys.stderr)
+        if report:
+            _write(report, recorder.html(Path(request.argv[0]).name), status or 1)
     return status or int(recorder.disagreed)
 
 

@@ -1,5 +1,6 @@
 """What `tracer run` learns of a script's functions, and how it tells."""
 
+import functools
 import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -38,6 +39,7 @@ class _Function:
     objects: int = 0
     is_interesting: bool = False
     verdict: str | None = None
+    fault: str | None = None  # why its report is missing
 
     def remarks(self) -> Iterator[str]:
         yield from text.recompilations(self.recompilations)
@@ -46,7 +48,7 @@ class _Function:
                 f"{self.origin or 'A library'} made {self.objects} such functions, and each was "
                 "compiled anew. Make one, and pass what differs as an argument."
             )
-        yield from [self.verdict] if self.verdict else ()
+        yield from filter(None, (self.verdict, self.fault))
 
 
 class Recorder:
@@ -68,14 +70,21 @@ class Recorder:
             function.is_interesting = True
             raise
         except Exception as error:  # if it is the script's fault, the call will show it
-            function.verdict = f"Not verified: {type(error).__name__}: {error}".splitlines()[0]
+            function.verdict = f"Not verified: {_first_line(error)}"
 
     def after_call(self, step: Watched, args: Any, kwargs: Any, traces: list[Outcome]) -> None:
         function = self._function(step)
         function.recompilations = step.recompilations or function.recompilations
         if not traces:
             return
-        outcome = traces[0]
+        try:
+            self._record(function, traces[0], step, args, kwargs)
+        except Exception as error:  # a report is not worth the script's run
+            function.fault = f"No full report: {_first_line(error)}"
+
+    def _record(
+        self, function: _Function, outcome: Outcome, step: Watched, args: Any, kwargs: Any
+    ) -> None:
         function.objects += outcome.target.outermost and not step.recompilations
         decided = (outcome.target.outermost, *outcome.pipeline.decisions)
         if decided in function.reports or len(function.reports) == _MOST_REPORTS:
@@ -107,11 +116,16 @@ class Recorder:
     def _shown(self) -> list[_Function]:
         """Libraries compile helpers of their own, which are noise unless a rule matched."""
         functions = self._functions.values()
-        return [x for x in functions if (x.origin or x.is_interesting) and (x.reports or x.verdict)]
+        told = (x for x in functions if x.reports or x.verdict or x.fault)
+        return [x for x in told if x.origin or x.is_interesting]
 
     def _function(self, step: Watched) -> _Function:
         key = function_name(step.fn), step.origin
         return self._functions.setdefault(key, _Function(*key))
+
+
+def _first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0]
 
 
 def _verdict(step: Compiled, args: Any, kwargs: Any) -> str:
@@ -120,13 +134,15 @@ def _verdict(step: Compiled, args: Any, kwargs: Any) -> str:
         return "Not verified: it was compiled ahead of time, for shapes without values."
     graph = capture(step, *args, **kwargs)
     silent = silence(graph)
-    nodes = (node for each in silent.walk() for node in each.nodes)
-    if any(node.effects and not node.involves_refs for node in nodes):
+    nodes = (node for each in silent.walk() for node in each.nodes if not node.involves_refs)
+    # To JAX, a collective in a shard_map is an effect too.
+    if any(type(each).__name__ != "NamedAxisEffect" for node in nodes for each in node.effects):
         return "Not verified: running it again would repeat its side effects."
-    if silent is graph:
-        verify(step, *args, **kwargs)
-    else:
-        donated = tuple(at for at, gone in enumerate(graph.target.donated) if gone)
-        quiet = Compiled(as_function(silent), step.options, {"donate_argnums": donated})
-        verify(quiet, *graph.operands(args, kwargs))
+
+    # Tracing the function anew would repeat its Python: its prints, its draws from np.random.
+    @functools.wraps(step.fn)
+    def replayed(*args: Any, **kwargs: Any) -> Any:
+        return graph.out_tree.unflatten(as_function(silent)(*graph.operands(args, kwargs)))
+
+    verify(Compiled(replayed, step.options, step.jit_options), *args, **kwargs)
     return "Verified: its first call agrees with jax.jit."

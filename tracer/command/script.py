@@ -3,15 +3,16 @@
 import builtins
 import os
 import sys
+import threading
 import types
 from collections.abc import Sequence
+from importlib.machinery import SourceFileLoader
 from pathlib import Path
 from typing import Any
 
 import jax
 
-import lowering
-import sharding
+from tracer.command.shadowing import make_way_for
 from tracer.command.usage import CommandError
 
 
@@ -23,11 +24,11 @@ def run(argv: Sequence[str]) -> int:
     except OSError as error:
         raise CommandError(f"cannot read {argv[0]}: {error.strerror}.") from None
     module = sys.modules["__main__"] = types.ModuleType("__main__")
-    module.__file__ = str(path)
+    module.__file__, module.__loader__ = str(path), SourceFileLoader("__main__", str(path))
+    vars(module).update(__builtins__=builtins, __cached__=None, __annotations__={})
     sys.argv[:] = argv
-    # The first entry is the one that importing tracer added, and the second is Python's.
-    sys.path[: 1 if sys.flags.safe_path else 2] = [str(path.resolve().parent)]
-    _free_our_names()
+    sys.path[0] = str(path.resolve().parent)  # in place of the one that importing tracer put there
+    make_way_for(sys.path[0])
     _read_settings_at_import()
     try:
         exec(compile(source, str(path), "exec", dont_inherit=True), vars(module))
@@ -45,11 +46,9 @@ def run(argv: Sequence[str]) -> int:
     return 0
 
 
-def _free_our_names() -> None:
-    """The script may have a sharding.py of its own. We have imported all that we need of ours."""
-    for name in list(sys.modules):
-        if name.partition(".")[0] in (lowering.__name__, sharding.__name__):
-            del sys.modules[name]
+def wait_for_threads() -> None:
+    """As Python does after a script. Joining them ourselves would hang on an idle thread pool."""
+    threading._shutdown()  # type: ignore[attr-defined]
 
 
 def _read_settings_at_import() -> None:

@@ -43,6 +43,10 @@ class Watched(Compiled):
         """It shares this one's traces and executables."""
         return Compiled(self.fn, self.options, self.jit_options)
 
+    def _warn(self, message: str) -> None:
+        """Not as a warning, which the script may have told Python to raise."""
+        print(f"tracer: {message}", file=sys.stderr)
+
     def _watch(self, call: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         traces: list[Outcome] = []
         compilations = self._jits.history.compilations
@@ -75,6 +79,7 @@ def watch(watcher: Watcher, options: Options) -> None:
         ours = is_machinery(sys._getframe(1).f_code.co_filename)
         return (plain_jit if ours else watched)(*fn, **given)
 
+    jit.__module__ = "jax"  # where pickle finds it
     jax.jit, tracer.compile = jit, functools.wraps(plain_compile)(watched)
 
 
