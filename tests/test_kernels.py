@@ -91,3 +91,12 @@ def test_a_sum_of_negative_zeros_is_positive():
     args = np.zeros((2**14, 3), np.float32), np.full((2**14, 3), -1, np.float32)
     step = assert_like_jit(angles, *args)
     assert fired(step, *args) == ["unroll_short_sum", "unroll_short_product"]
+
+
+def test_a_filter_does_not_multiply_its_padding():
+    def filtered(signal, taps):
+        return lax.conv_general_dilated(signal, taps, [1], [(2, 0)])
+
+    args = jnp.ones((1, 1, 50_000)), jnp.array([[[jnp.inf, 1, 1]]])
+    assert fired(filtered, *args) == ["short_convolution"]
+    assert tracer.compile(filtered)(*args)[0, 0, :3].tolist() == [1, 2, np.inf]

@@ -35,6 +35,7 @@ def fire_at_any_size(patch):
     patch.setattr(costs, "_LEAST_SAVING", -math.inf)
     patch.setattr(selection, "_MOST_KEPT", 1)
     patch.setattr(cumulative, "_LEAST_LENGTH", 1)
+    patch.setattr(cumulative, "_LEAST_ELEMENTS", 1)
     patch.setattr(chunking, "_TOKENS", 4)
     for module, *names in (
         (costs, "_LEAST_GAIN"),
@@ -45,7 +46,6 @@ def fire_at_any_size(patch):
         (chunking, "_LEAST_LOGITS"),
         (short_axes, "_LEAST_TERMS"),
         (convolution, "_LEAST_SIGNAL_PER_TAP"),
-        (cumulative, "_LEAST_ELEMENTS"),
         *((each, "_LEAST_ELEMENTS") for each in (selection, transformers, kernels)),
     ):
         for name in names:
@@ -98,6 +98,7 @@ def check(family, seed):
 HEALING = {
     *("reorder_products", "one_hot_product", "low_rank_update", "solve_for_inverse", "pick_class"),
     *("sparse_update", "sparse_optimiser", "softmax_gradient", "variance_gradient"),
+    "short_convolution",
     *(rule.name for rule in rewrites.STABILISERS),
 }
 

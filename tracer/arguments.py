@@ -53,7 +53,7 @@ def without_data(tree: Any) -> Any:
 
 def place_of(leaf: Any) -> Sharding | None:
     """None if JAX is free to move it, or if a transformation hides where it lies."""
-    return None if isinstance(leaf, jax.core.Tracer) else read_placement([leaf], {})[0]
+    return read_placement([leaf], {})[0]
 
 
 def _several(option: Any) -> tuple[Any, ...]:

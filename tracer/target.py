@@ -43,7 +43,8 @@ class Target:
 def read_placement(args: Sequence[Any], kwargs: dict[str, Any]) -> Placement:
     return tuple(
         None
-        if getattr(leaf, "committed", None) is False  # a ShapeDtypeStruct has no such attribute
+        # A ShapeDtypeStruct has no such attribute, and a tracer hides where it lies.
+        if isinstance(leaf, jax.core.Tracer) or getattr(leaf, "committed", None) is False
         else getattr(leaf, "sharding", None)
         for leaf in jax.tree.leaves((args, kwargs))
     )

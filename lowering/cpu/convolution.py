@@ -99,7 +99,7 @@ def short_convolution(context: Context, lhs: jax.Array, rhs: jax.Array, **params
     conv = _canonical(lhs, rhs, params)
     if not dilation_fits(conv):
         raise Unsuitable("the dilated signal would take too much memory")
-    return conv.restore(sum_over_taps(conv))
+    return conv.restore(sum_over_taps(conv, skips_padding=True))
 
 
 @lowers(lax.conv_general_dilated_p, platform="cpu", exact=False, concerns=_is_reordered)

@@ -14,19 +14,25 @@ from lowering.cpu.windows import Position, fold_taps, strided_view, unravel
 _USUAL_SLABS = 32
 
 
-def sum_over_taps(conv: Convolution) -> jax.Array:
-    """Add up one shifted copy of the image per kernel element. Suits a small kernel."""
+def sum_over_taps(conv: Convolution, skips_padding: bool = False) -> jax.Array:
+    """Add up one shifted copy of the image per kernel element. Suits a small kernel.
+
+    `skips_padding` keeps a NaN or Inf in the kernel from the results where it meets only padding.
+    """
     image, kernel = _padded(conv.image, conv), conv.kernel
     view_shape = (*conv.result_shape[:-1], 1)
     strides = (1, *conv.params["window_strides"], 1, 1)
     weight_shape = (*[1] * len(conv.window), 1, conv.groups, conv.outputs)
+    is_padded = np.max(conv.params["padding"]) > 0 or max(conv.params["lhs_dilation"]) > 1
+    inside = _padded(jnp.ones_like(conv.image), conv) != 0 if skips_padding and is_padded else None
 
     def product(position: Position) -> jax.Array:
         *tap, channel = position
         offset = [at * gap for at, gap in zip(tap, conv.params["rhs_dilation"], strict=True)]
-        view = strided_view(image, (0, *offset, 0, channel), view_shape, strides)
+        place = (0, *offset, 0, channel), view_shape, strides
         weight = strided_view(kernel, (*position, 0, 0), weight_shape, [1] * kernel.ndim)
-        return _multiply(view, weight, conv)
+        term = _multiply(strided_view(image, *place), weight, conv)
+        return term if inside is None else jnp.where(strided_view(inside, *place), term, 0)
 
     return fold_taps((*conv.window, conv.inputs), product, lax.add)
 

@@ -34,8 +34,8 @@ IN_PLACE_OPTIONS: Mapping[str, Any] = (
 # From 0.12 XLA:CPU has a fast kernel for large batches of tiny matrices.
 BATCHES_TINY_PRODUCTS = jax.__version_info__ >= (0, 12)
 
-# Before 0.12 XLA:CPU widens a whole bfloat16 array to scatter into it, but leaves integers alone.
-WIDENS_BFLOAT16 = jax.__version_info__ < (0, 12)
+# Before 0.11 XLA:CPU widens a whole bfloat16 array to scatter into it, but leaves integers alone.
+WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 
 # Makes a nested jit vanish while it is lowered. Older versions have no such value.
 LATE_INLINING = getattr(getattr(jax, "Inline", None), "JAX_LATE", None)

@@ -12,6 +12,7 @@ from tracer.ir.jaxprs import from_jaxpr
 from tracer.ir.printer import format_type
 from tracer.ir.sources import Line, user_frames, user_line
 from tracer.rewrites.cleanup import merge_duplicates, remove_dead_code
+from tracer.rewrites.costs import has_fixed_sizes, size
 from tracer.rewrites.inlining import inline_calls, repeated_calls, splice
 
 MOST_BOXES = 40
@@ -99,7 +100,9 @@ def _box(title: str, nodes: Sequence[Node], rewritten: Collection[Line]) -> Box:
         return Box(nodes[0].op, types, f"{types}\n{where}", marked or "operation")
     counts = Counter(node.op for node in nodes).most_common()
     tooltip = "\n".join([title, where, *(f"{count} {op}" for op, count in counts)])
-    return Box(title, f"{len(nodes)} operations", tooltip, marked or "scope")
+    made = [x for node in nodes for x in node.outputs if has_fixed_sizes([x])]
+    largest = f", up to {format_type(max(made, key=size))}" if made else ""
+    return Box(title, f"{len(nodes)} ops{largest}", tooltip, marked or "scope")
 
 
 def _folded(nodes: Sequence[Node]) -> Iterator[tuple[str, list[Node]]]:

@@ -10,7 +10,7 @@ from tracer.reporting.boxes import Box
 from tracer.reporting.markup import Markup, tag
 
 _LETTER, _HEIGHT, _GAP = 6.7, 34, 16  # pixels; the font is monospaced
-_MOST_LETTERS = 30
+_MOST_LETTERS = 34
 
 Point = tuple[float, float]
 
