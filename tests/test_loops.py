@@ -20,6 +20,7 @@ W, XS, H = normal(4, 4) / 2, normal(STEPS, 4, seed=1), normal(4, seed=2)
 def short_loops_count(monkeypatch):
     """Long ones are slow to compile under `jax.jit`."""
     monkeypatch.setattr(rerolling, "_LEAST_NODES", 16)
+    monkeypatch.setattr(rerolling, "_LEAST_NODES_TO_STACK", 16)
 
 
 def shaped(*shapes):
@@ -138,6 +139,19 @@ def test_a_loop_that_would_not_gain_says_why(step, shapes, reason):
     assert reason in reasons(unrolled(step), *shaped(*shapes))
 
 
+@pytest.mark.parametrize(
+    ("rows", "steps", "is_rolled"),
+    [(8, 30, False), (8, 120, True), (40, 120, False), (40, 400, True)],
+)
+def test_a_gradient_of_products_is_rolled_only_if_it_is_long(monkeypatch, rows, steps, is_rolled):
+    monkeypatch.undo()
+    run = unrolled(lambda t, h, w: h + 0.1 * jnp.tanh(h @ w), steps)
+    gradient = jax.grad(lambda h, w: run(h, w).sum(), 1)
+    report = tracer.explain(gradient, *shaped((rows, 24), (24, 24)))
+    assert any(each.rule == "reroll_loop" for each in report.rewrites) == is_rolled
+    assert any("so short a loop" in each.reason for each in report.declined) != is_rolled
+
+
 def test_few_or_unlike_steps_are_left():
     assert fired(unrolled(lambda t, h: jnp.sin(h) + 1, 5), H) == []
     assert fired(unrolled(lambda t, h: jnp.sin(h**t) + 1), H) == []
@@ -211,6 +225,13 @@ def test_a_product_that_the_steps_need_stays():
     assert fired(lambda xs: summed(xs, lambda total, rest: rest), RNN[2]) == []
 
 
+def test_a_small_product_of_few_rows_leaves_too():
+    xs = normal(LENGTH, 8, 12)
+    assert fired(assert_like_jit(summed, xs, rtol=1e-5), xs) == ["sink_from_scan"]
+    for rows, width in ((1, 12), (32, 12), (8, 4)):
+        assert fired(summed, normal(LENGTH, rows, width)) == []
+
+
 def test_a_short_scan_or_one_with_effects_is_left():
     assert fired(scanned, *RNN[:2], RNN[2][:4]) == []
     assert fired(lambda *args: scanned(*args, lambda h: jax.debug.print("{}", h)), *RNN) == []
@@ -227,6 +248,7 @@ def two_inputs(a, b, xs):
         (scanned, [(N, N), (N, N), (10**5, 1, N)], "would keep"),
         (two_inputs, [(N, N), (N, N), (30_000, 1, N)], "would keep"),  # either alone would fit
         (summed, [(LENGTH, 64, N)], "rows enough"),
+        (summed, [(600, 16, N)], "rows enough"),  # its stack would outgrow the cache
         (summed, [(20_000, 1, N)], "too many terms"),
     ],
 )

@@ -39,7 +39,7 @@ def fire_at_any_size(patch):
     patch.setattr(chunking, "_TOKENS", 4)
     for module, *names in (
         (costs, "_LEAST_GAIN"),
-        (rerolling, "_LEAST_NODES"),
+        (rerolling, "_LEAST_NODES", "_LEAST_NODES_TO_STACK", "_LEAST_THIN_NODES_TO_STACK"),
         (scans, "_LEAST_WEIGHTS", "_LEAST_RATIO"),
         (optimisers, "_LEAST_ELEMENTS", "_LEAST_ROWS_PER_ID"),
         (classes, "_LEAST_ELEMENTS", "_LEAST_CLASSES"),

@@ -15,8 +15,12 @@ from tracer.rewrites.costs import doubt, size
 from tracer.rewrites.editor import Arrays, Editor, graph_rule
 from tracer.rewrites.repetition import Loop, Repetitions, Source, corner
 from tracer.rewrites.rule import Decline
+from tracer.rewrites.scans import has_few_rows
 
 _LEAST_NODES = 64
+# A scan copies what it keeps for a gradient. XLA schedules many unrolled products so slowly that
+# this pays, and it pays sooner for thin ones, whose gradients then leave the loop.
+_LEAST_NODES_TO_STACK, _LEAST_THIN_NODES_TO_STACK = 1500, 400
 _MOST_ELEMENTS = 2**14  # in any value of a step; with more, XLA's order and fusion gain more
 _MOST_SPARE = 2**18  # elements that the scan may keep for no reader
 _SLOW_IN_A_LOOP = ("conv_general_dilated",)
@@ -38,6 +42,10 @@ class _Rows(NamedTuple):
     column: Column
     first: int
     stride: int
+
+    def read(self, stack: Array, number: Array) -> Array:
+        row = self.first + self.stride * number
+        return lax.dynamic_index_in_dim(stack, row, keepdims=False, allow_negative_indices=False)
 
 
 @graph_rule
@@ -120,13 +128,17 @@ class _Roller:
 
         def build(arrays: Arrays) -> list[Array]:
             xs = dict(tables)
-            for at, each in fed.items():
-                xs[at] = arrays[feeds[at]][each.first :: each.stride][: loop.count]
             for at, (cut, part, stride) in cuts.items():
                 xs[at] = _parts(cut, arrays[cut.inputs[0]], part, loop.count, stride)
-            step = partial(_step, loop, arrays, stacked)
+
+            def step(past: Any, given: Any) -> tuple[Any, list[Array]]:
+                number, own = given
+                # Rows are read where they lie: a reversed or shortened stack would be a copy.
+                own = own | {at: x.read(arrays[feeds[at]], number) for at, x in fed.items()}
+                return _step(loop, arrays, stacked, past, own)
+
             first = {at: [arrays[value] for value in values] for at, values in past.items()}
-            last, stacks = lax.scan(step, first, xs, length=loop.count)
+            last, stacks = lax.scan(step, first, (np.arange(loop.count, dtype=np.int32), xs))
             pairs = (pair for at in past for pair in zip(last[at], past[at], strict=True))
             return [*stacks, *(typed_like(*pair) for pair in pairs)]
 
@@ -198,6 +210,11 @@ class _Roller:
             doubt(site, f"steps on {most} elements run no faster in a loop")
         if most > _MOST_FUSED_ELEMENTS and all(node.op in _FUSED for node in step):
             doubt(site, "XLA fuses these steps into one pass over memory")
+        if len(stacked) > 1 and (products := [x for x in step if x.op == "dot_general"]):
+            are_thin = all(map(has_few_rows, products))
+            least = _LEAST_THIN_NODES_TO_STACK if are_thin else _LEAST_NODES_TO_STACK
+            if loop.period * loop.count < least:
+                doubt(site, "keeping each step's values costs more than so short a loop gains")
 
 
 def _moved(node: Node, operands: list[Array], starts: list[Array]) -> Array:

@@ -1,7 +1,7 @@
 """Moving matrix products out of a scan, where one large product replaces a small one per step."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -21,7 +21,10 @@ from tracer.rewrites.windows import ELEMENTWISE
 _LEAST_STEPS = 8
 _LEAST_WEIGHTS = 2**14
 _LEAST_RATIO = 12  # of the elements of the matrix that a step is spared to those that it stacks
+_FEW_ROWS = range(2, 17)  # XLA fuses a product of one row into the sum that follows it
+_LEAST_THIN_WEIGHTS = 64  # XLA makes one kernel of a loop with fewer
 _MOST_STACKED_BYTES = 2**25
+_MOST_CACHED_BYTES = 2**22
 _REARRANGE = frozenset({"reshape", "squeeze", "transpose", "split"})
 _CHEAP = ELEMENTWISE | _REARRANGE | {"broadcast_in_dim", "concatenate", "slice", "pvary"}
 
@@ -67,22 +70,41 @@ class _Scan:
 def _is_plain_product(node: Node | None) -> bool:
     if node is None or node.op != "dot_general" or node.params["dimension_numbers"][1][0]:
         return False
-    return (
-        has_fixed_sizes(node.inputs)
-        and max(map(size, (*node.inputs, *node.outputs))) >= _LEAST_WEIGHTS
-    )
+    return has_fixed_sizes(node.inputs)
 
 
-def _require_gain(moves: Sequence[tuple[Value, Sequence[Value]]], scan: _Scan, site: Site) -> None:
-    """A step with few rows spends its time on reading or writing the matrix, not on products.
+def _is_large(product: Node) -> bool:
+    return max(map(size, (*product.inputs, *product.outputs))) >= _LEAST_WEIGHTS
 
-    Each move is a matrix, and the values of a step that are stacked in its place.
-    """
-    kept = {value for _, stacked in moves for value in stacked}
-    total = scan.node.params["length"] * sum(size(x) * x.dtype.itemsize for x in kept)
+
+def _depth(product: Node) -> int:
+    (summed, _), _ = product.params["dimension_numbers"]
+    return math.prod(product.inputs[0].shape[axis] for axis in summed)
+
+
+def _is_thin(product: Node) -> bool:
+    """Whether a step spends more on launching and adding up this product than on its terms."""
+    return _depth(product) in _FEW_ROWS and size(product.outputs[0]) >= _LEAST_THIN_WEIGHTS
+
+
+def has_few_rows(product: Node) -> bool:
+    """Whether it is so thin that the gradient of its weights is best summed after the loop."""
+    if not (_is_plain_product(product) and (depth := _depth(product))):
+        return False
+    return min(depth, *(size(each) // depth for each in product.inputs)) in _FEW_ROWS
+
+
+def _require_room(stacked: Iterable[Value], scan: _Scan) -> int:
+    """The bytes that these values of every step take."""
+    total: int = scan.node.params["length"] * sum(size(x) * x.dtype.itemsize for x in set(stacked))
     if total > _MOST_STACKED_BYTES:
         raise Decline(f"it would keep {total >> 20} MiB, and may keep {_MOST_STACKED_BYTES >> 20}")
-    if any(size(matrix) < _LEAST_RATIO * sum(map(size, stacked)) for matrix, stacked in moves):
+    return total
+
+
+def _require_gain(matrix: Value, stacked: Sequence[Value], site: Site) -> None:
+    """A step with few rows spends its time on reading or writing the matrix, not on products."""
+    if size(matrix) < _LEAST_RATIO * sum(map(size, stacked)):
         doubt(site, "each step has rows enough to use the matrix well")
 
 
@@ -95,7 +117,8 @@ def _input_products(site: Site) -> tuple[_Scan, list[Node], list[Node]] | None:
     known, early, products = set(scan.body.inputs) - set(carried), [], []
     for node in scan.body.nodes:
         if all(each in known or isinstance(each, Constant) for each in node.inputs):
-            if _is_plain_product(node) and sum(each in changing for each in node.inputs) == 1:
+            has_weights = sum(each in changing for each in node.inputs) == 1
+            if _is_plain_product(node) and _is_large(node) and has_weights:
                 products.append(node)
             elif node.op in _CHEAP:
                 early.append(node)
@@ -114,8 +137,10 @@ def hoist_from_scan(
     before = remove_dead_code(
         scan.body.with_body([*early, *products], [node.outputs[0] for node in products])
     )
-    triples = ((*sorted(x.inputs, key=changing.__contains__), *x.outputs) for x in products)
-    _require_gain([(weights, stacked) for weights, *stacked in triples], scan, site)
+    triples = [(*sorted(x.inputs, key=changing.__contains__), *x.outputs) for x in products]
+    _require_room((each for _, *stacked in triples for each in stacked), scan)
+    for weights, *stacked in triples:
+        _require_gain(weights, stacked, site)
     fixed, first, xs = scan.parts(operands)
     given = dict(zip(constants, fixed, strict=True))
 
@@ -153,7 +178,9 @@ def _summed_products(site: Site) -> tuple[_Scan, list[_Sum]] | None:
             private.append(node.inputs[0])
             path, node = [node, *path], inside.producer(node.inputs[0])
         is_alone = all(inside.uses(each) == 1 for each in private)
-        if node and _is_plain_product(node) and is_alone and term.shape == carry.shape:
+        if not (node and _is_plain_product(node) and is_alone and term.shape == carry.shape):
+            continue
+        if _is_large(node) or _is_thin(node):
             sums.append(_Sum(at, node, tuple(path), (node, *path)[-1].outputs.index(term)))
             moved.update(private)
     # A product of which the steps need another part would stay in the loop as well.
@@ -173,12 +200,13 @@ def sink_from_scan(
     """The sum of a[t] @ b[t] over all steps is one product that contracts the steps too."""
     scan, sums = found
     constants, carried, sliced = scan.parts(scan.body.inputs)
-    for each in sums:
-        (summed, _), _ = each.product.params["dimension_numbers"]
-        depth = math.prod(each.product.inputs[0].shape[axis] for axis in summed)
-        if depth * scan.node.params["length"] > MOST_SUMMED:
-            raise Decline("one product would add too many terms in sequence")
-    _require_gain([(each.product.outputs[0], each.product.inputs) for each in sums], scan, site)
+    products = list(dict.fromkeys(each.product for each in sums))
+    if max(map(_depth, products)) * scan.node.params["length"] > MOST_SUMMED:
+        raise Decline("one product would add too many terms in sequence")
+    kept = _require_room((each for product in products for each in product.inputs), scan)
+    for product in products:
+        if not (_is_thin(product) and kept <= _MOST_CACHED_BYTES):
+            _require_gain(product.outputs[0], product.inputs, site)
     fixed, first, xs = (
         dict(zip(*pair, strict=True))
         for pair in zip((constants, carried, sliced), scan.parts(operands), strict=True)
@@ -189,7 +217,7 @@ def sink_from_scan(
     last, stacks = scan.run(scan.body.nodes, fixed, first, xs, list(dict.fromkeys([*ys, *factors])))
     whole = {
         product.outputs[0]: _over_all_steps(product, [(xs | stacks)[x] for x in product.inputs])
-        for product in dict.fromkeys(each.product for each in sums)
+        for product in products
     }
     for at, product, path, part in sums:
         term = (product, *path)[-1].outputs[part]
