@@ -18,7 +18,7 @@ from tests.support import assert_like_jit, fired, normal, reasons
 from tracer.options import Options
 from tracer.pipeline import Pipeline
 from tracer.planning import plan
-from tracer.rewrites import chunking
+from tracer.rewrites import chunking, scans
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 BATCH, LENGTH, WIDTH, CLASSES = 4, 8, 4, 48
@@ -30,6 +30,7 @@ LABELS = jnp.asarray(np.random.default_rng(0).integers(CLASSES, size=(BATCH, LEN
 def small_heads(monkeypatch):
     monkeypatch.setattr(chunking, "_TOKENS", 4)
     monkeypatch.setattr(chunking, "_LEAST_LOGITS", 0)
+    monkeypatch.setattr(scans, "_MOST_CACHED_BYTES", 0)  # real logits are too large to stack again
 
 
 def largest(step, *args):
@@ -103,6 +104,15 @@ def test_a_long_batch_of_16_bit_logits_is_chunked(head):
     step = jax.grad(lambda w, h, labels: cross_entropy(head(h, w), labels).mean())
     with jax.numpy_dtype_promotion("strict"):
         assert "chunk_head" in fired(step, w, h, ShapeDtypeStruct((64, 2048), np.int32))
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_the_chunks_of_a_wide_head_are_not_stacked_again(dtype):
+    tokens = 17 * 64  # so the chunks are as small as they may be
+    w, h = (ShapeDtypeStruct(shape, dtype) for shape in ((900, 8000), (tokens, 900)))
+    step = jax.grad(lambda w, h, labels: cross_entropy(h @ w, labels).mean())
+    rules = fired(step, w, h, ShapeDtypeStruct((tokens,), np.int32))
+    assert "chunk_head" in rules and "sink_from_scan" not in rules
 
 
 def weighted_by_the_host(w, h, labels):

@@ -23,7 +23,8 @@ def sum_over_taps(conv: Convolution, skips_padding: bool = False) -> jax.Array:
     view_shape = (*conv.result_shape[:-1], 1)
     strides = (1, *conv.params["window_strides"], 1, 1)
     weight_shape = (*[1] * len(conv.window), 1, conv.groups, conv.outputs)
-    is_padded = np.max(conv.params["padding"]) > 0 or max(conv.params["lhs_dilation"]) > 1
+    pads = zip(conv.params["padding"], conv.params["lhs_dilation"], strict=True)
+    is_padded = any(max(ends) > 0 or gap > 1 for ends, gap in pads)
     inside = _padded(jnp.ones_like(conv.image), conv) != 0 if skips_padding and is_padded else None
 
     def product(position: Position) -> jax.Array:
