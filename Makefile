@@ -8,7 +8,7 @@ ARGS ?=
 
 BIN = $(VENV)/bin
 
-.PHONY: demo gpt2 test fuzz bench traffic docs lint
+.PHONY: demo gpt2 test test-slow fuzz bench traffic docs lint
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -17,7 +17,10 @@ gpt2: $(VENV)/.has-gpt2
 	$(BIN)/python examples/gpt2.py $(ARGS)
 
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(ARGS)
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m "not slow" $(ARGS)
+
+test-slow: $(VENV)/.has-test
+	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 fuzz: $(VENV)/.has-test
 	PROGRAMS=20000 $(BIN)/python -m pytest -q -n auto tests/test_random_programs.py $(ARGS)

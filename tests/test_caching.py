@@ -11,6 +11,8 @@ from tests.support import run_python
 from tracer.ir import compat
 from tracer.prefetching import Prefetcher
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import collections, json, sys
 import jax, numpy as np, tracer

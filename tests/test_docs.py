@@ -8,6 +8,8 @@ import pytest
 from docs import generate
 from tests.support import ROOT, succeed
 
+pytestmark = pytest.mark.slow
+
 PAGES = {each: each.read_text("utf-8") for each in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 COMMANDS = sorted(
     {x for text in PAGES.values() for x in re.findall(r"(?<=\n)tracer .* examples.*", text)}

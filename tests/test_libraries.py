@@ -6,10 +6,13 @@ import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import optax
+import pytest
 from jax import lax
 
 import tracer
 from tests.support import assert_like_jit, assert_same, fired, normal
+
+pytestmark = pytest.mark.slow
 
 KEY = jax.random.key(0)
 LABELS = jnp.array([0, 1, 2, 1])

@@ -12,6 +12,8 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 
 from tests.support import succeed
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("name", ["strategies", "planning", "rewrites", "artifacts"])
 def test_on_eight_devices(name):

@@ -8,6 +8,8 @@ import pytest
 
 from tests.support import run_python
 
+pytestmark = pytest.mark.slow
+
 SCRIPT = """
 import hashlib
 
