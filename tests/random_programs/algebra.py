@@ -172,8 +172,9 @@ def gathers(p):
     if not (like.shape and like.size):
         return fn(x)
     axis, count = p.axis(like) % like.ndim, p.pick(1, 1, 2)
+    narrow = np.int8 if max(like.shape) < 128 else np.int16  # JAX needs the lengths to fit
     ids = p.array(
-        p.pick((count,), (count,), (), (1, count)), p.pick(np.int32, np.int8), range(-9, 15)
+        p.pick((count,), (count,), (), (1, count)), p.pick(np.int32, narrow), range(-9, 15)
     )
     options = p.pick({}, {"mode": "clip"}, {"mode": "fill"}, {"mode": "fill", "fill_value": 7})
     rows = p.array(
