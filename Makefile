@@ -23,7 +23,7 @@ test-slow: $(VENV)/.has-test
 	$(BIN)/python -m pytest -q -n 2 --dist worksteal -m slow $(ARGS)
 
 fuzz: $(VENV)/.has-test
-	PROGRAMS=20000 $(BIN)/python -m pytest -q -n auto tests/test_random_programs.py $(ARGS)
+	PROGRAMS=20000 $(BIN)/python -m pytest -q -n auto tests/fuzz $(ARGS)
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks $(ARGS)

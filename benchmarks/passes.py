@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 import tracer
-from tracer.options import Options
-from tracer.pipeline import Pipeline
-from tracer.planning import plan
+from tracer.compiler.options import Options
+from tracer.compiler.pipeline import Pipeline
+from tracer.compiler.planning import plan
 
 OPERATIONS, MOST_SECONDS, MOST_GROWTH = 10_000, 2, 12
 

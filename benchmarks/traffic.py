@@ -21,8 +21,8 @@ from rich.table import Table
 
 import tracer
 from benchmarks.sharded_programs import ID_DISTRIBUTIONS, LOOKUPS, TABLE_ROWS, Sharded, programs
-from lowering.traffic import collectives, total
 from sharding.emission.travel import Routed
+from sharding.traffic import collectives, total
 
 ONLY = flags.DEFINE_string("only", "", "Run the programs whose names match this regex.")
 

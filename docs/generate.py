@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from tracer.reporting.markup import Markup, tag
-from tracer.rewrites import RULES
+from tracer.rules import RULES
 
 DOCS = Path(__file__).parent
 _TABLE = re.compile(r"(?<=by `make docs` -->\n).*?(?=<!-- end -->)", re.DOTALL)

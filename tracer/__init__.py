@@ -23,21 +23,21 @@ from sharding import SpmdConfig
 from sharding.startup import start_when_flags_are_parsed as _start_when_flags_are_parsed
 from tracer import gradients, optim
 from tracer.artifacts import ArtifactError, export, load
-from tracer.caching import enable_cache
-from tracer.decorator import compile
+from tracer.compiler.pipeline import PassSkippedWarning
 from tracer.gradients.api import differentiable, grad, value_and_grad
 from tracer.gradients.checking import check_gradients
 from tracer.gradients.nans import find_nan
 from tracer.gradients.registry import register_gradient
-from tracer.inspection import capture
 from tracer.ir.compat import hide_frames as _hide_frames
 from tracer.ir.sources import OWN_DIRECTORIES as _OWN_DIRECTORIES
-from tracer.pipeline import PassSkippedWarning
-from tracer.recompiling import RecompilationWarning
+from tracer.jit.caching import enable_cache
+from tracer.jit.decorator import compile
+from tracer.jit.inspection import capture
+from tracer.jit.recompiling import RecompilationWarning
 from tracer.reporting import explain
 from tracer.rewrites.patterns import op, var
 from tracer.rewrites.rule import Decline, rewrite
-from tracer.verification import VerificationError, verify
+from tracer.verification.bisection import VerificationError, verify
 
 for _directory in _OWN_DIRECTORIES:
     _hide_frames(_directory)

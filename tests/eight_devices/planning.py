@@ -14,7 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 import tracer
 from tests.support import assert_same, fired, lookup_step, normal
 from tracer import SpmdConfig
-from tracer.partitioning.operation import Operation
+from tracer.compiler.partitioning.operation import Operation
 
 MESH = jax.make_mesh((8,), ("x",), (AxisType.Auto,))
 BY_ROWS = {"table": P("x"), "ids": P("x")}

@@ -14,12 +14,12 @@ import jax
 from jax.extend import backend
 from jax.sharding import AxisType, Mesh, NamedSharding
 
-from lowering.files import write_atomically
 from sharding.placement import moved
 from tracer.artifacts import container, trees
 from tracer.artifacts.container import ArtifactError
 from tracer.ir import compat
-from tracer.target import platform_of, read_placement
+from tracer.jit.files import write_atomically
+from tracer.rewrites.target import platform_of, read_placement
 
 
 class Artifact:

@@ -8,15 +8,14 @@ from typing import Any
 
 import jax
 
-from tracer.arguments import named
 from tracer.artifacts import trees
 from tracer.artifacts.artifact import Artifact, static_text
-from tracer.decorator import Compiled
-from tracer.inspection import as_compiled
-from tracer.ir.sources import user_line
+from tracer.ir.sources import function_name, user_line
+from tracer.jit.arguments import named
+from tracer.jit.decorator import Compiled
+from tracer.jit.inspection import as_compiled
 from tracer.reporting import explain
-from tracer.staging import function_name
-from tracer.target import PLATFORMS, Target, planning_for
+from tracer.rewrites.target import PLATFORMS, Target, planning_for
 
 
 def export(

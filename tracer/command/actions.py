@@ -10,24 +10,24 @@ from typing import Any
 
 import jax
 
-from lowering.files import write_atomically
 from sharding import flags as spmd_flags
 from sharding import startup
 from sharding.config import SpmdConfig, View, configured_by_flags, merged, without_cpu_devices
 from sharding.placement import named_arguments
 from sharding.settings import REST, unknown
-from tracer.arguments import named, without_data
 from tracer.artifacts.exporting import artifact_of, checked_platforms
-from tracer.caching import enable_cache
 from tracer.command import script
 from tracer.command.choosing import with_step
 from tracer.command.recording import Recorder
 from tracer.command.usage import MOST_DEVICES, CommandError, Request
 from tracer.command.watching import watch
-from tracer.decorator import Compiled
-from tracer.options import Options
+from tracer.compiler.options import Options
+from tracer.jit.arguments import named, without_data
+from tracer.jit.caching import enable_cache
+from tracer.jit.decorator import Compiled
+from tracer.jit.files import write_atomically
 from tracer.reporting import explain
-from tracer.target import planning_for
+from tracer.rewrites.target import planning_for
 
 _USUAL_DEVICES = 8
 _PLATFORM_OF_PRESETS = {"tpu": "tpu", "gpu": "cuda"}  # by how their names start

@@ -4,13 +4,14 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
-from tracer.arguments import without_data
 from tracer.command import script
 from tracer.command.usage import CommandError
 from tracer.command.watching import Watched, watch
-from tracer.decorator import Compiled
-from tracer.options import Options
-from tracer.staging import Outcome, function_name
+from tracer.compiler.options import Options
+from tracer.ir.sources import function_name
+from tracer.jit.arguments import without_data
+from tracer.jit.decorator import Compiled
+from tracer.jit.staging import Outcome
 
 Action = Callable[[Compiled, Any, Any], None]  # of the step, its args and its kwargs
 

@@ -9,16 +9,16 @@ from typing import Any
 import jax
 
 from tracer.command.watching import Watched
-from tracer.decorator import Compiled
-from tracer.inspection import capture
+from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.jaxprs import as_function
-from tracer.ir.sources import Line
-from tracer.recompiling import WARN_AT
+from tracer.ir.sources import Line, function_name
+from tracer.jit.decorator import Compiled
+from tracer.jit.inspection import capture
+from tracer.jit.recompiling import WARN_AT
+from tracer.jit.staging import Outcome
 from tracer.reporting import page, report_on, text
 from tracer.reporting.markup import Content, tag
-from tracer.rewrites.cleanup import silence
-from tracer.staging import Outcome, function_name
-from tracer.verification import VerificationError, verify
+from tracer.verification.bisection import VerificationError, verify
 
 _MOST_REPORTS = 4  # for one function, each with other rewrites
 _ENCLOSED = (
@@ -133,7 +133,7 @@ def _verdict(step: Compiled, args: Any, kwargs: Any) -> str:
     if any(isinstance(x, jax.ShapeDtypeStruct) for x in jax.tree.leaves((args, kwargs))):
         return "Not verified: it was compiled ahead of time, for shapes without values."
     graph = capture(step, *args, **kwargs)
-    silent = silence(graph)
+    silent = without_debug_calls(graph)
     nodes = (node for each in silent.walk() for node in each.nodes if not node.involves_refs)
     # To JAX, a collective in a shard_map is an effect too.
     if any(type(each).__name__ != "NamedAxisEffect" for node in nodes for each in node.effects):

@@ -13,7 +13,7 @@ from absl import flags
 from sharding import flags as spmd_flags
 from sharding.config import presets
 from sharding.settings import unknown
-from tracer.target import PLATFORMS
+from tracer.rewrites.target import PLATFORMS
 
 _OVERVIEW = """\
 Try tracer on a JAX script without editing it.

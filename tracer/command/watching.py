@@ -10,11 +10,11 @@ from typing import Any, Protocol
 import jax
 
 import tracer
-from tracer.decorator import Compiled
+from tracer.compiler.options import Options
 from tracer.ir.compat import at_top_level
 from tracer.ir.sources import Line, is_installed, is_machinery
-from tracer.options import Options
-from tracer.staging import Outcome, outcomes
+from tracer.jit.decorator import Compiled
+from tracer.jit.staging import Outcome, outcomes
 
 
 class Watcher(Protocol):

@@ -11,12 +11,11 @@ import numpy as np
 
 from tracer.gradients.primitives import Arrays, derived_p
 from tracer.gradients.ruled import Ruled
+from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.graph import Graph, Node, Value
 from tracer.ir.jaxprs import as_function
 from tracer.ir.printer import format_type
-from tracer.ir.sources import user_line
-from tracer.rewrites.cleanup import silence
-from tracer.staging import function_name
+from tracer.ir.sources import function_name, user_line
 
 _BROADCASTING = frozenset(
     {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2", "clamp", "complex"}
@@ -26,7 +25,7 @@ _BROADCASTING = frozenset(
 def with_rule(node: Node, op: str, backward: Callable[..., Any], debug_info: Any) -> Node:
     """A node that computes what `node` does, and is differentiated by `backward`."""
     inputs = tuple(Value(each.type) for each in node.inputs)
-    body = Graph(inputs, (node.reading(inputs),), node.outputs, debug_info)
+    body = Graph(inputs, (node.with_inputs(inputs),), node.outputs, debug_info)
     title = f"The gradient rule {function_name(backward)} for {op!r}"
     params = {"value": body, "derivative": Ruled(title, _Adapter(title, body, backward))}
     return Node(
@@ -70,7 +69,7 @@ class _Adapter:
 
     def _pullback(self, operands: Arrays, cotangent: Any) -> tuple[Any, ...]:
         """JAX's own gradients for this operation."""
-        body = silence(self._body)
+        body = without_debug_calls(self._body)
         inexact = {at: operands[at] for at, each in enumerate(body.inputs) if each.is_inexact}
 
         def of_inexact(given: dict[int, Any]) -> list[Any]:

@@ -13,7 +13,7 @@ from tracer.gradients.preparing import prepare, warn, with_our_derivatives
 from tracer.gradients.registry import Backward, Operation, Rules
 from tracer.gradients.reuse import reused
 from tracer.gradients.ties import Ties, tie_rules
-from tracer.staging import function_name
+from tracer.ir.sources import function_name
 
 Unconnected = Literal["zero", "none", "error"]
 Gradients = Mapping[Operation, Backward] | None

@@ -18,8 +18,8 @@ from jax.extend import core
 from tracer.gradients.recording import Recorder, UsesRefs
 from tracer.ir.graph import Constant, Graph, Value
 from tracer.ir.jaxprs import from_jaxpr
+from tracer.ir.sources import function_name
 from tracer.ir.tracing import Inner, inner_functions
-from tracer.staging import function_name
 
 NEEDS_VALUES = (
     jax.errors.ConcretizationTypeError,
@@ -94,7 +94,7 @@ def _stage(fn: Callable[..., Any], arguments: Any) -> Captured:
         if isinstance(value, Constant) and (is_tracer(value.data) or not value.is_array)
     }
     inputs: dict[Value, Value] = {value: Value(value.type) for value in closed_over}
-    nodes = (node.reading([inputs.get(v, v) for v in node.inputs]) for node in graph.nodes)
+    nodes = (node.with_inputs([inputs.get(v, v) for v in node.inputs]) for node in graph.nodes)
     outputs = (inputs.get(value, value) for value in graph.outputs)
     graph = Graph(tuple(inputs.values()), tuple(nodes), tuple(outputs), graph.debug_info)
     return Captured(graph, list(closed_over.values()), finishers[0], eager=False)

@@ -17,7 +17,7 @@ from tracer.gradients.stepping import capture_floats
 from tracer.gradients.ties import Ties
 from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import as_function, from_jaxpr
-from tracer.staging import function_name
+from tracer.ir.sources import function_name
 
 Array = np.ndarray[Any, Any]
 

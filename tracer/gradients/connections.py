@@ -8,7 +8,7 @@ import jax
 from jax.custom_derivatives import SymbolicZero
 
 from tracer.gradients.capturing import is_float
-from tracer.staging import function_name
+from tracer.ir.sources import function_name
 
 
 class ConnectionWatch:

@@ -71,7 +71,7 @@ def _mark(graph: Graph) -> Graph:
                 operands, inputs[at] = (condition, inputs[at]), Value(inputs[at].type)
                 rest = ({"choice": choice}, frozenset[Any](), node.source, node.context)
                 nodes.append(Node(marker_p, operands, (inputs[at],), *rest))
-        nodes.append(node.reading(inputs))
+        nodes.append(node.with_inputs(inputs))
     return graph.with_body(nodes, graph.outputs)
 
 
@@ -101,5 +101,5 @@ def _unmark(graph: Graph) -> Graph:
         if node.primitive is marker_p:
             marked[node.outputs[0]] = inputs[1]
         else:
-            nodes.append(node.reading(inputs))
+            nodes.append(node.with_inputs(inputs))
     return graph.with_body(nodes, [marked.get(value, value) for value in graph.outputs])

@@ -15,15 +15,15 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad
 
+from tracer.compiler.pipeline import PassSkippedWarning
 from tracer.gradients.liveness import clean_dead_products
 from tracer.gradients.markers import mark_choices, without_markers
 from tracer.gradients.primitives import Arrays, Batch, Linear, derived_p
 from tracer.ir import compat
+from tracer.ir.cleanup import merge_duplicates, remove_dead_code, without_debug_calls
 from tracer.ir.graph import Constant, Graph, Node, Value
+from tracer.ir.inlining import CUSTOM_CALLS, inline_calls, repeated_calls
 from tracer.ir.jaxprs import as_function, to_jaxpr, trace_graph
-from tracer.pipeline import PassSkippedWarning
-from tracer.rewrites.cleanup import merge_duplicates, remove_dead_code, silence
-from tracer.rewrites.inlining import CUSTOM_CALLS, inline_calls, repeated_calls
 
 Function = Callable[..., list[Any]]
 
@@ -52,7 +52,9 @@ def flatten(graph: Graph) -> Graph:
     """Open every call that has no derivative of its own, and merge what is computed twice."""
     nodes = (node for each in graph.walk() for node in each.nodes)
     keep = {node for node in nodes if node.op in CUSTOM_CALLS and not is_masked(node)}
-    opened = inline_calls(graph, (keep | repeated_calls(graph)) if graph.explodes else keep)
+    opened = inline_calls(
+        graph, (keep | repeated_calls(graph)) if graph.too_large_to_inline else keep
+    )
     return opened.map_all(lambda each: merge_duplicates(remove_dead_code(each)))
 
 
@@ -171,7 +173,7 @@ class Linearised:
         the result once more, it gets one graph that computes the residuals anew.
         """
         first, count = len(self._graph.inputs), len(self._residual_types)
-        quiet = silence(self.forward) if masked else None
+        quiet = without_debug_calls(self.forward) if masked else None
         if quiet is None or any(node.effects for node in quiet.nodes):
             return lambda *operands: as_function(graph)(*operands[first:])
 

@@ -16,9 +16,8 @@ from tracer.gradients.preparing import prepare
 from tracer.gradients.registry import Rules, operation_name
 from tracer.gradients.stepping import Noted, Stepper, capture_floats, evaluate
 from tracer.ir.graph import Graph, Node
-from tracer.ir.sources import Line, user_line
-from tracer.rewrites.inlining import CUSTOM_CALLS
-from tracer.staging import function_name
+from tracer.ir.inlining import CUSTOM_CALLS
+from tracer.ir.sources import Line, function_name, user_line
 
 _LABEL = "tracer_operation_"
 

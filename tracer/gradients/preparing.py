@@ -4,17 +4,17 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
+from tracer.compiler.options import Options
+from tracer.compiler.pipeline import PassSkippedWarning, Pipeline
 from tracer.gradients.masked import flatten, masked_function
 from tracer.gradients.norms import SQUARED_NORMS, with_flat_norms
 from tracer.gradients.registry import Rules
 from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import as_function
-from tracer.options import Options
-from tracer.pipeline import PassSkippedWarning, Pipeline
 from tracer.rewrites.driver import substitute_once
 from tracer.rewrites.scope import Scope
-from tracer.rewrites.stability import STABILISERS
-from tracer.target import Target
+from tracer.rewrites.target import Target
+from tracer.rules.stability.stabilisers import STABILISERS
 
 
 def prepare(graph: Graph, rules: Rules, function: str) -> Graph:

@@ -14,8 +14,8 @@ import jax.numpy as jnp
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
-from tracer.derivatives import transpose_call
 from tracer.ir import compat
+from tracer.ir.optimised import transpose_call
 
 Arrays = Sequence[Any]
 Dimensions = Sequence[int | None]

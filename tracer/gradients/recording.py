@@ -14,10 +14,10 @@ from jax import lax
 from jax.extend import core, source_info_util
 
 from tracer.ir import compat
+from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.jaxprs import bind_node, from_jaxpr
 from tracer.ir.sources import called_from
-from tracer.rewrites.cleanup import silence
 
 
 class UsesRefs(Exception):
@@ -138,7 +138,11 @@ class Recorder(jax.core.Trace):
 
     def _evaluate(self, node: Node) -> None:
         operands = [self._look_up(value) for value in node.inputs]
-        quiet = silence(Graph((), (node,), (), self._debug_info)).nodes if node.effects else (node,)
+        quiet = (
+            without_debug_calls(Graph((), (node,), (), self._debug_info)).nodes
+            if node.effects
+            else (node,)
+        )
         if quiet and not quiet[0].effects and all(each is not None for each in operands):
             self._plain.update(zip(node.outputs, bind_node(quiet[0], operands), strict=True))
 

@@ -16,9 +16,9 @@ from tracer.gradients.masked import is_masked
 from tracer.gradients.primitives import derived_p
 from tracer.gradients.ties import is_part_of_formula
 from tracer.ir.graph import Graph, Node
-from tracer.rewrites.inlining import CUSTOM_CALLS
-from tracer.rewrites.patterns import JAX_PRIMITIVES
-from tracer.staging import function_name
+from tracer.ir.inlining import CUSTOM_CALLS
+from tracer.ir.ops import JAX_PRIMITIVES
+from tracer.ir.sources import function_name
 
 Backward = Callable[..., Any]
 Operation = str | Primitive | Callable[..., Any]

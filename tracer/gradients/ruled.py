@@ -12,8 +12,8 @@ from jax.extend import core
 
 from tracer.gradients.primitives import Arrays, Batch, Linear, derived_p
 from tracer.ir.graph import Constant, Graph, Value
+from tracer.ir.inlining import inline_calls
 from tracer.ir.jaxprs import as_function, trace_graph
-from tracer.rewrites.inlining import inline_calls
 
 # Where their operands must all be linear, or zeros.
 _SUMS = {"add": 0, "add_any": 0, "sub": 0, "concatenate": 0, "pad": 0, "select_n": 1}

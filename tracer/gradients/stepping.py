@@ -8,10 +8,10 @@ import jax.numpy as jnp
 
 from tracer.gradients.capturing import NEEDS_VALUES, capture_call, is_float
 from tracer.ir import compat
+from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.jaxprs import bind_node, from_jaxpr
 from tracer.ir.tracing import Inner, inner_functions
-from tracer.rewrites.cleanup import silence
 
 
 class Noted(NamedTuple):
@@ -102,12 +102,12 @@ def capture_floats(
     try:
         with inner_functions(Inner.PLAIN):
             graph = from_jaxpr(jax.make_jaxpr(of_floats)(floats))
-        return silence(graph), list(floats.values()), list(floats)
+        return without_debug_calls(graph), list(floats.values()), list(floats)
     except NEEDS_VALUES:
         captured = capture_call(of_floats, (floats,), {})
     places = {id(each): at for at, each in floats.items()}
     return (
-        silence(captured.graph),
+        without_debug_calls(captured.graph),
         [*captured.operands],
         [places.get(id(x)) for x in captured.operands],
     )

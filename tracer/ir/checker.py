@@ -24,7 +24,7 @@ def check_pass(before: Graph, after: Graph) -> None:
     if _effect_order(before, {}) != _effect_order(after, {}):
         raise InvalidGraph("the count or the order of effects changed")
     # JAX's type rules follow every call. They are off by default, so a sound program may fail them.
-    complaint = not after.explodes and _type_error(_new_part(before, after))
+    complaint = not after.too_large_to_inline and _type_error(_new_part(before, after))
     if complaint and not _type_error(before):
         raise InvalidGraph(complaint)
 

@@ -1,5 +1,6 @@
 """The IR: immutable, typed graphs of JAX primitives in execution order."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
@@ -62,6 +63,15 @@ class Value:
     def dtype(self) -> Any:
         return self.type.dtype
 
+    @property
+    def size(self) -> int:
+        return math.prod(self.type.shape)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether it is an array with no symbolic dimension."""
+        return self.is_array and all(isinstance(length, int) for length in self.shape)
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Constant(Value):
@@ -117,7 +127,7 @@ class Node:
         same = all(params[name] == self.params[name] for name in GRAPH_PARAMS[self.op])
         return self if same else replace(self, params=params)
 
-    def reading(self, inputs: Sequence[Value]) -> "Node":
+    def with_inputs(self, inputs: Sequence[Value]) -> "Node":
         """This node on other inputs; the very same node if they are its own."""
         inputs = tuple(inputs)
         if inputs == self.inputs:
@@ -171,7 +181,7 @@ class Graph:
         return len(self.nodes) + sum(g.expanded_size for node in self.nodes for g in node.graphs())
 
     @property
-    def explodes(self) -> bool:
+    def too_large_to_inline(self) -> bool:
         """Whether calls repeat so much that following each one would cost far more than reading."""
         written = sum(len(each.nodes) for each in self.walk())
         return self.expanded_size > max(20_000, 10 * written)
@@ -199,3 +209,8 @@ def map_graph_params(
         held = params[name]
         changed[name] = tuple(map(change, held)) if isinstance(held, tuple) else change(held)
     return changed
+
+
+def has_fixed_sizes(values: Iterable[Value]) -> bool:
+    """False for symbolic and empty arrays, whose cost cannot be compared."""
+    return all(value.is_static and 0 not in value.shape for value in values)

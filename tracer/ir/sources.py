@@ -85,3 +85,9 @@ def called_from(source: SourceInfo, caller: SourceInfo) -> SourceInfo:
 def is_installed(path: str) -> bool:
     in_stdlib = path.startswith((sysconfig.get_path("stdlib") + os.sep, "<frozen "))
     return in_stdlib or not _LIBRARY_FOLDERS.isdisjoint(path.split(os.sep))
+
+
+def function_name(fn: Any) -> str:
+    while not hasattr(fn, "__name__") and hasattr(fn, "func"):
+        fn = fn.func
+    return str(getattr(fn, "__name__", type(fn).__name__))

@@ -6,14 +6,13 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from tracer.derivatives import optimised_p
-from tracer.ir.graph import Graph, Node, Value
+from tracer.ir.cleanup import merge_duplicates, remove_dead_code
+from tracer.ir.graph import Graph, Node, Value, has_fixed_sizes
+from tracer.ir.inlining import inline_calls, repeated_calls, splice
 from tracer.ir.jaxprs import from_jaxpr
+from tracer.ir.optimised import optimised_p
 from tracer.ir.printer import format_type
 from tracer.ir.sources import Line, user_frames, user_line
-from tracer.rewrites.cleanup import merge_duplicates, remove_dead_code
-from tracer.rewrites.costs import has_fixed_sizes, size
-from tracer.rewrites.inlining import inline_calls, repeated_calls, splice
 
 MOST_BOXES = 40
 _FEWEST_SCOPES = 8
@@ -37,7 +36,7 @@ def as_it_runs(graph: Graph, platform: str) -> Graph:
     def opened(each: Graph) -> Graph:
         nodes, renamed = list[Node](), dict[Value, Value]()
         for original in each.nodes:
-            node = original.reading([renamed.get(value, value) for value in original.inputs])
+            node = original.with_inputs([renamed.get(value, value) for value in original.inputs])
             if (body := _chosen_body(node, platform)) is None:
                 nodes.append(node)
                 continue
@@ -47,13 +46,15 @@ def as_it_runs(graph: Graph, platform: str) -> Graph:
         outputs = [renamed.get(value, value) for value in each.outputs]
         return merge_duplicates(remove_dead_code(each.with_body(nodes, outputs)))
 
-    return inline_calls(graph, repeated_calls(graph) if graph.explodes else ()).map_all(opened)
+    return inline_calls(graph, repeated_calls(graph) if graph.too_large_to_inline else ()).map_all(
+        opened
+    )
 
 
 def _chosen_body(node: Node, platform: str) -> Graph | None:
     if node.primitive is optimised_p:
         body = from_jaxpr(node.params["optimised"])
-        return None if body.explodes else as_it_runs(body, platform)
+        return None if body.too_large_to_inline else as_it_runs(body, platform)
     choices = zip(node.graphs(), node.params.get("branches_platforms") or (), strict=False)
     return next((body for body, names in choices if names is None or platform in names), None)
 
@@ -101,7 +102,7 @@ def _box(title: str, nodes: Sequence[Node], rewritten: Collection[Line]) -> Box:
     counts = Counter(node.op for node in nodes).most_common()
     tooltip = "\n".join([title, where, *(f"{count} {op}" for op, count in counts)])
     made = [x for node in nodes for x in node.outputs if has_fixed_sizes([x])]
-    largest = f", up to {format_type(max(made, key=size))}" if made else ""
+    largest = f", up to {format_type(max(made, key=lambda value: value.size))}" if made else ""
     return Box(title, f"{len(nodes)} ops{largest}", tooltip, marked or "scope")
 
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from tracer.ir.graph import Graph
 from tracer.reporting import boxes, drawing, text
 from tracer.reporting.markup import Content, Markup, tag
-from tracer.rewrites import RULES
 from tracer.rewrites.driver import Decision
+from tracer.rules import RULES
 
 if TYPE_CHECKING:
     from tracer.reporting.report import Report

@@ -8,20 +8,21 @@ from typing import Any
 import jax
 from jax.sharding import AbstractMesh
 
-from lowering.traffic import collectives, total
-from tracer.arguments import named, without_data
-from tracer.decorator import Compiled
-from tracer.inspection import as_compiled, capture
+from sharding.traffic import collectives, total
+from tracer.compiler.partitioning import PlannedSite
+from tracer.compiler.pipeline import Pipeline
+from tracer.compiler.planning import plan
+from tracer.ir.inlining import SEALED, is_sealed
+from tracer.ir.sources import function_name
 from tracer.ir.tracing import Inner, inner_functions
-from tracer.partitioning import PlannedSite
-from tracer.pipeline import Pipeline
-from tracer.planning import plan
+from tracer.jit.arguments import named, without_data
+from tracer.jit.decorator import Compiled
+from tracer.jit.inspection import as_compiled, capture
+from tracer.jit.staging import Outcome
+from tracer.jit.tuning import obstacle, tuned
 from tracer.reporting import page, text
 from tracer.rewrites.driver import Decision
-from tracer.rewrites.inlining import SEALED, is_sealed
-from tracer.staging import Outcome, function_name
-from tracer.target import Target, planning_for
-from tracer.tuning import obstacle, tuned
+from tracer.rewrites.target import Target, planning_for
 
 
 @dataclass(frozen=True, repr=False)

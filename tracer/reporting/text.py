@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from jax.sharding import AbstractMesh
 
 from sharding.layouts import format_layout
-from tracer import partitioning
+from tracer.compiler import partitioning
+from tracer.compiler.partitioning import PlannedSite
 from tracer.ir.sources import Line
-from tracer.partitioning import PlannedSite
 from tracer.rewrites.driver import Decision
 
 if TYPE_CHECKING:

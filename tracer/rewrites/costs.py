@@ -1,10 +1,9 @@
 """Whether a change of algorithm pays on a platform."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 
-from tracer.ir.graph import Node, Value
+from tracer.ir.graph import Node
 from tracer.rewrites.rule import Decline, Doubt
 from tracer.rewrites.site import Site
 
@@ -32,19 +31,12 @@ class Work:
         return self.products / _PRODUCTS_PER_ELEMENT + self.elements
 
 
-def size(value: Value) -> int:
-    return math.prod(value.shape)
-
-
-def has_fixed_sizes(values: Iterable[Value]) -> bool:
-    """False for symbolic and empty arrays, whose cost cannot be compared."""
-    return all(x.is_array and all(isinstance(n, int) and n > 0 for n in x.shape) for x in values)
-
-
 def work_of_dot(node: Node) -> Work:
     (contracted, _), _ = node.params["dimension_numbers"]
     depth = math.prod(node.inputs[0].shape[axis] for axis in contracted)
-    return Work(depth * size(node.outputs[0]), sum(map(size, (*node.inputs, *node.outputs))))
+    return Work(
+        depth * node.outputs[0].size, sum(value.size for value in (*node.inputs, *node.outputs))
+    )
 
 
 def require_gain(before: Work, after: Work, site: Site) -> None:

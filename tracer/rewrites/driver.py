@@ -7,17 +7,17 @@ from functools import partial
 
 from jax.extend.core import InconclusiveDimensionOperation
 
+from tracer.ir.cleanup import merge_duplicates, remove_dead_code
 from tracer.ir.graph import Graph, Node, Value
+from tracer.ir.inlining import inline_calls, is_sealed, repeated_calls, splice
 from tracer.ir.sources import Line, user_line
-from tracer.rewrites.cleanup import merge_duplicates, remove_dead_code
 from tracer.rewrites.costs import require_cpu
 from tracer.rewrites.editor import Editor, GraphRule
-from tracer.rewrites.inlining import inline_calls, is_sealed, repeated_calls, splice
-from tracer.rewrites.masking import masks_as_selects
 from tracer.rewrites.patterns import Bindings, matches
 from tracer.rewrites.rule import Decline, Doubt, Rule, split_reason
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.site import Site
+from tracer.rules.masking import masks_as_selects
 
 # How often rules may fire on one operation and on all that replaces it. Beyond that, each earlier
 # operation lends one firing, so that a long chain can be undone from its end. These bounds are what
@@ -62,7 +62,7 @@ class RuleSet:
 def rewrite_graph(graph: Graph, scope: Scope, rules: RuleSet) -> tuple[Graph, list[Decision]]:
     """Apply rules across calls, and to what rules produce, until none is left to fire."""
     repeated = repeated_calls(graph)
-    too_large = graph.explodes
+    too_large = graph.too_large_to_inline
     sweep = _Sweep(rules, revisit=True)
     result = sweep.run(inline_calls(graph, keep=repeated if too_large else ()), scope)
     if not sweep.firings:
@@ -130,7 +130,9 @@ class _Sweep:
             pending, fired = [self._enter(start, scope)], list[str]()
             while pending:
                 node = pending.pop()
-                node = node.reading([current(each) for each in node.inputs]) if replaced else node
+                node = (
+                    node.with_inputs([current(each) for each in node.inputs]) if replaced else node
+                )
                 site.visit(node)
                 outcome = self._first_to_fire(site) if self.revisit or not fired else None
                 if outcome is None:

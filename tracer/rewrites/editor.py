@@ -10,9 +10,9 @@ import jax
 from jax import Array
 from jax.extend import source_info_util
 
+from tracer.ir.cleanup import remove_dead_code
 from tracer.ir.graph import Constant, Graph, Node, Value
-from tracer.rewrites.cleanup import remove_dead_code
-from tracer.rewrites.inlining import splice
+from tracer.ir.inlining import splice
 from tracer.rewrites.rule import summary_of
 from tracer.rewrites.site import Site
 
@@ -87,7 +87,7 @@ class Editor:
         if not self._replaced:
             return self.graph
         every = [
-            node.reading([self._current(value) for value in node.inputs])
+            node.with_inputs([self._current(value) for value in node.inputs])
             for node in (*self.graph.nodes, *self._added)
         ]
         outputs = [self._current(value) for value in self.graph.outputs]

@@ -1,26 +1,18 @@
 """Patterns over graphs, and the matcher."""
 
 import difflib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-import jax
 import numpy as np
-from jax.extend.core import Primitive, primitives
+from jax.extend.core import Primitive
 
 from tracer.ir.graph import Node, Value
+from tracer.ir.ops import COMMUTATIVE, JAX_PRIMITIVES
 from tracer.rewrites.site import Site
 
 Bindings = Mapping[str, Any]
-
-_COMMUTATIVE = frozenset({"add", "add_any", "mul", "max", "min", "and", "or", "xor", "eq", "ne"})
-JAX_PRIMITIVES = frozenset(
-    each.name
-    for module in (primitives, jax.lax, jax.lax.linalg)
-    for name, each in vars(module).items()
-    if name.endswith("_p") and isinstance(each, Primitive)
-) | {"split", "stack", "unstack", "tile"}
 
 
 @dataclass(frozen=True)
@@ -62,7 +54,7 @@ def var(name: str, view: Callable[[Value, Site], Any] | None = None) -> Var:
 
 
 def op(
-    primitive: str | Primitive | Sequence[str | Primitive],
+    primitive: str | Primitive | Iterable[str | Primitive],
     /,
     *operands: Op | Var | complex,
     **params: Any,
@@ -110,7 +102,7 @@ def matches(pattern: Op, node: Node, site: Site, bound: Bindings) -> Iterator[Bi
         yield bound
     elif len(pattern.operands) == len(node.inputs):
         yield from _match_operands(pattern.operands, node.inputs, site, bound)
-        if node.op in _COMMUTATIVE:
+        if node.op in COMMUTATIVE:
             yield from _match_operands(pattern.operands, node.inputs[::-1], site, bound)
 
 

@@ -10,7 +10,7 @@ from jax.extend.source_info_util import SourceInfo
 from tracer.ir import compat
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.jaxprs import trace_graph
-from tracer.target import Target
+from tracer.rewrites.target import Target
 
 _CONTROL_FLOW = frozenset({"scan", "while", "cond"})
 

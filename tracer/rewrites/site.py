@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from tracer.ir.graph import Constant, Graph, Node, Value
+from tracer.ir.ops import changes_only_weak_type
 from tracer.rewrites.scope import Scope
-from tracer.target import Target
+from tracer.rewrites.target import Target
 
 _KEEP_ELEMENTS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "copy", "pvary"})
 
@@ -118,7 +119,3 @@ def _changing_inputs(graph: Graph, scope: Scope) -> dict[Value, int]:
         # XLA also hoists out of a call in a loop, any of whose operands may be fixed.
         return {value: 1 << at for at, value in enumerate(graph.inputs)}
     return {}
-
-
-def changes_only_weak_type(node: Node) -> bool:
-    return node.op == "convert_element_type" and node.inputs[0].dtype == node.outputs[0].dtype

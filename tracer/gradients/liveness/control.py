@@ -22,8 +22,8 @@ from tracer.gradients.liveness.masks import (
 )
 from tracer.ir import compat
 from tracer.ir.graph import Graph, Node
+from tracer.ir.inlining import is_call
 from tracer.ir.jaxprs import bind_node, trace_graph
-from tracer.rewrites.inlining import is_call
 
 # What of a state can cross the boundary of a graph: the shape of its mask, or a plain fact.
 Outline = Fact | tuple[int, ...]

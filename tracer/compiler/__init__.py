@@ -1,0 +1,1 @@
+"""The stages that turn a captured graph into a plan."""

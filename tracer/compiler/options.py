@@ -1,0 +1,60 @@
+"""What a user asks of the optimiser."""
+
+import difflib
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import get_args
+
+from sharding import SpmdConfig
+from tracer.compiler import partitioning
+from tracer.ir.sources import Line
+from tracer.rewrites.rule import Rule
+from tracer.rewrites.target import Numerics
+from tracer.rules import RULES
+
+
+@dataclass(frozen=True)
+class Options:
+    numerics: Numerics = "relaxed"
+    extra: tuple[Rule, ...] = ()
+    disabled: frozenset[str] = frozenset()
+    only: frozenset[tuple[str, Line]] | None = None  # for bisection: where each rule may fire
+    spmd: SpmdConfig | None = None
+    autotune: bool = False
+    # What the autotuner found: rules that pay where their gain is in doubt, and rules that do not.
+    bold: frozenset[str] = frozenset()
+    slower: frozenset[str] = frozenset()
+
+    @staticmethod
+    def parse(
+        numerics: Numerics,
+        extra: Rule | Iterable[Rule],
+        disabled: str | Iterable[str],
+        spmd: SpmdConfig | None,
+        autotune: bool,
+    ) -> "Options":
+        """Options from the arguments of `compile`, or an error that says what is wrong."""
+        if numerics not in get_args(Numerics):
+            raise ValueError(f'numerics must be "relaxed" or "strict", not {numerics!r}.')
+        if not isinstance(spmd, SpmdConfig | None):
+            raise TypeError(f"spmd takes a tracer.SpmdConfig, not {spmd!r}.")
+        if not isinstance(autotune, bool):
+            raise TypeError(f"autotune is True or False, not {autotune!r}.")
+        rules = tuple(extra) if isinstance(extra, Iterable) else (extra,)
+        for rule in rules:
+            if not isinstance(rule, Rule):
+                raise TypeError(
+                    f"extra_rewrites takes rules made by @tracer.rewrite(pattern), not {rule!r}."
+                )
+        known = Counter(rule.name for rule in RULES + rules)
+        known[partitioning.NAME] += 1
+        for name, count in known.items():
+            if count > 1:
+                raise ValueError(f"{count} rewrites are named {name!r}. Give each its own name.")
+        names = frozenset([disabled] if isinstance(disabled, str) else disabled)
+        for name in sorted(names - set(known), key=str):
+            near = difflib.get_close_matches(str(name), known, n=1)
+            hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known)}."
+            raise ValueError(f"disable_rewrites: no rewrite is named {name!r}. {hint}")
+        return Options(numerics, rules, names, spmd=spmd, autotune=autotune)

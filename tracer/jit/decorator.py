@@ -1,0 +1,271 @@
+"""`@compile`: chooses, for each call, the `jax.jit` whose plan fits it."""
+
+import copy
+import functools
+import pkgutil
+import types
+import warnings
+import weakref
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from typing import Any, overload
+
+import jax
+
+from sharding import SpmdConfig
+from tracer.compiler.options import Options
+from tracer.ir.compat import IN_PLACE_OPTIONS, at_top_level, dispatch_counter
+from tracer.ir.sources import function_name
+from tracer.ir.tracing import Inner, inner_functions
+from tracer.jit.arguments import named
+from tracer.jit.placement import Arguments, Spread, config_in_force
+from tracer.jit.recompiling import History, RecompilationWarning
+from tracer.jit.staging import (
+    Circumstances,
+    InPlaceNeeded,
+    PlacementNeeded,
+    Staged,
+    with_real_arguments,
+)
+from tracer.rewrites.rule import Rule
+from tracer.rewrites.target import Numerics, read_placement
+
+_NOT_GIVEN: Any = object()
+
+
+class _Jits:
+    """The jits of one function under one set of arguments to `compile`, by circumstances."""
+
+    def __init__(self) -> None:
+        self.by_circumstances: dict[Circumstances, Any] = {}
+        self.usual: Any = None  # the one for every outermost call, while one serves them all
+        self.reads_placement = self.in_place = False
+        self.history = History()
+        # JAX compiles for another device or sharding without tracing. Only this count shows it.
+        self.entries: Callable[[], int] = int
+
+    def add(self, circumstances: Circumstances, jitted: Any) -> Any:
+        jitted = self.by_circumstances.setdefault(circumstances, jitted)
+        counters = [dispatch_counter(each) for each in list(self.by_circumstances.values())]
+        self.entries = counters[0] if len(counters) == 1 else lambda: sum(x() for x in counters)
+        return jitted
+
+    def provide(self, need: Exception) -> None:
+        """Give later calls what a trace asked for. Each has a cost, so neither is the default."""
+        if isinstance(need, PlacementNeeded):
+            self.reads_placement = True
+        else:
+            self.in_place = True
+        self.usual = None
+        self.history.note_new_jit()
+
+
+_BEFORE_FLAGS_ARE_READ = _Jits()
+
+# Shared, so that `compile(f)(x)` in a loop compiles once, as `jax.jit(f)(x)` does. Keyed by id
+# because a callable's equality may be costly or loose; an entry goes when its function does.
+_JITS: dict[int, dict[Hashable, _Jits]] = {}
+
+
+def _shared_jits(
+    fn: Callable[..., Any], options: Hashable, jit_options: Mapping[str, Any]
+) -> _Jits:
+    if id(fn) not in _JITS:
+        weakref.finalize(fn, _JITS.pop, id(fn), None).atexit = False
+    leaves, tree = jax.tree.flatten(dict(jit_options))
+    key = (options, tree, *map(type, leaves), *leaves)
+    return _JITS.setdefault(id(fn), {}).setdefault(key, _Jits())
+
+
+class Compiled:
+    """What `compile` returns. It is used as the result of `jax.jit` is."""
+
+    # Slots keep these out of __dict__, which wrappers copy from the functions that they wrap.
+    __slots__ = (
+        "__dict__",
+        "__weakref__",
+        "_jits",
+        "_plain",
+        "_spmd",
+        "fn",
+        "jit_options",
+        "options",
+    )
+
+    def __init__(
+        self, fn: Callable[..., Any], options: Options, jit_options: Mapping[str, Any]
+    ) -> None:
+        self._plain: Any = jax.jit(fn, **jit_options)  # first, so that JAX checks the arguments
+        functools.update_wrapper(self, fn)
+        self.fn, self.options, self.jit_options = fn, options, jit_options
+        self._jits = _BEFORE_FLAGS_ARE_READ
+        self._spmd: SpmdConfig | None = None
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        while True:
+            try:
+                if not (jitted := at_top_level() and self._jits.usual):
+                    jitted, (args, kwargs) = self._choose((args, kwargs), runs=True)
+                result = jitted(*args, **kwargs)
+            except (PlacementNeeded, InPlaceNeeded) as need:
+                self._jits.provide(need)
+            else:
+                if self._jits.entries() != self._jits.history.entries:
+                    self._note_call(args, kwargs)
+                return result
+
+    def trace(self, /, *args: Any, **kwargs: Any) -> jax.stages.Traced:
+        while True:
+            try:
+                jitted, (args, kwargs) = self._choose((args, kwargs), runs=False)
+                return jitted.trace(*args, **kwargs)
+            except (PlacementNeeded, InPlaceNeeded) as need:
+                self._jits.provide(need)
+            finally:
+                self._jits.history.traced = False  # only calls count
+
+    def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
+        self._spread((args, kwargs), runs=False, needs_devices=True)  # for the error that it gives
+        return self.trace(*args, **kwargs).lower()
+
+    def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.trace(*args, **kwargs).out_info
+
+    def clear_cache(self) -> None:
+        sharing = _JITS.get(id(self.fn), {}).values()
+        for jitted in (
+            self._plain,
+            *(x for each in sharing for x in each.by_circumstances.values()),
+        ):
+            jitted.clear_cache()
+        for each in sharing:
+            each.history.forget()
+
+    @property
+    def recompilations(self) -> list[str]:
+        """For each call that compiled the function again, what had changed. The last 64."""
+        return list(self._jits.history.reasons)
+
+    def _cache_size(self) -> int:
+        return self._jits.entries()
+
+    def _note_call(self, args: Any, kwargs: Any) -> None:
+        if at_top_level():
+            arguments = named(self.fn, self.jit_options, args, kwargs)
+            name, entries = function_name(self.fn), self._jits.entries()
+            if warning := self._jits.history.note_call(name, arguments, entries):
+                self._warn(warning)
+
+    def _warn(self, message: str) -> None:
+        warnings.warn(message, RecompilationWarning, stacklevel=4)
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"<tracer.compile of {self.fn!r}>"
+
+    def __reduce__(self) -> Any:
+        """By name if that finds it, as for a function: the name no longer finds `fn`."""
+        try:
+            if pkgutil.resolve_name(f"{self.__module__}:{self.__qualname__}") is self:  # type: ignore[attr-defined]
+                return self.__qualname__
+        except (AttributeError, ImportError, ValueError):
+            pass
+        return Compiled, (self.fn, self.options, self.jit_options)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
+        return Compiled(copy.deepcopy(self.fn, memo), self.options, self.jit_options)
+
+    def _spread(
+        self, arguments: Arguments, runs: bool, needs_devices: bool = False
+    ) -> tuple[Spread | None, Arguments]:
+        """The config and mesh for a call, and its arguments in their places."""
+        if self._jits is _BEFORE_FLAGS_ARE_READ:
+            self._spmd = config_in_force(self.options.spmd, self.jit_options)
+            self._jits = _shared_jits(self.fn, (self.options, self._spmd), self.jit_options)
+        outermost = at_top_level()
+        if self._spmd is None or not (outermost or self.options.spmd):  # flags are for outer calls
+            return None, arguments
+        if jax.sharding.get_abstract_mesh().manual_axes:  # a shard_map has split them already
+            return None, arguments
+        spread = Spread.of_call(
+            self._spmd, self.jit_options, arguments, not (runs or needs_devices)
+        )
+        if outermost and "in_shardings" not in self.jit_options:
+            arguments = spread.placed(self.fn, arguments, abstractly=not runs)
+        return spread, arguments
+
+    def _choose(self, arguments: Arguments, runs: bool) -> tuple[Any, Arguments]:
+        spread, arguments = self._spread(arguments, runs)
+        jits = self._jits
+        if not at_top_level():
+            mode = inner_functions.value
+            if mode is Inner.PLAIN or (mode is Inner.CAPTURED and self.options == Options()):
+                return self._plain, arguments
+            return self._jit_for(Circumstances(outermost=False, spread=spread)), arguments
+        if self.options.autotune and not spread:
+            placement = read_placement(*arguments) if jits.reads_placement else None
+            circumstances = Circumstances(True, placement, jits.in_place, may_time=runs)
+            if not runs:  # a trace from before the timing would be out of date
+                return self._new_jit(circumstances), arguments
+            timed = functools.partial(with_real_arguments, self._jit_for(circumstances))
+            jits.usual = None if jits.reads_placement else timed
+            return timed, arguments
+        if jits.reads_placement or spread:
+            placement = read_placement(*arguments)
+            return self._jit_for(Circumstances(True, placement, jits.in_place, spread)), arguments
+        jitted = jits.usual = self._jit_for(Circumstances(True, None, jits.in_place))
+        return jitted, arguments
+
+    def _jit_for(self, circumstances: Circumstances) -> Any:
+        if (jitted := self._jits.by_circumstances.get(circumstances)) is None:
+            jitted = self._jits.add(circumstances, self._new_jit(circumstances))
+        return jitted
+
+    def _new_jit(self, circumstances: Circumstances) -> Any:
+        options = dict(self.jit_options)
+        if circumstances.in_place:
+            given = options.get("compiler_options") or {}
+            options["compiler_options"] = {**IN_PLACE_OPTIONS, **given}
+        staged = Staged(self.fn, self.jit_options, self.options, circumstances, self._jits.history)
+        return jax.jit(staged, **options)
+
+
+def _is_many(option: Any) -> bool:
+    return isinstance(option, Iterable) and not isinstance(option, str)
+
+
+@overload
+def compile(fn: Callable[..., Any], /, **options: Any) -> Compiled: ...
+@overload
+def compile(**options: Any) -> Callable[[Callable[..., Any]], Compiled]: ...
+def compile(
+    fn: Callable[..., Any] = _NOT_GIVEN,
+    /,
+    *,
+    numerics: Numerics = "relaxed",
+    extra_rewrites: Iterable[Rule] = (),
+    disable_rewrites: Iterable[str] = (),
+    spmd: SpmdConfig | None = None,
+    autotune: bool = False,
+    **jit_options: Any,
+) -> Compiled | Callable[[Callable[..., Any]], Compiled]:
+    """`jax.jit`, with the program optimised on its way to XLA. Takes every argument of `jax.jit`.
+
+    Args:
+      numerics: "relaxed" lets floats differ by the rounding of an algebraically equal form.
+        "strict" admits only the rewrites that keep every value.
+      extra_rewrites: your own rules, made with `@tracer.rewrite`.
+      disable_rewrites: names of rules that must not fire, as `tracer.explain` shows them.
+      spmd: how to partition the program. By default, as the `--spmd_*` flags say, or as XLA does.
+      autotune: on the first call, time the doubtful rewrites, and remember the outcome on disk.
+    """
+    options = Options.parse(numerics, extra_rewrites, disable_rewrites, spmd, autotune)
+    # They are handed to several jits, so no iterator will do, and they key a cache.
+    jit_options = {
+        name: tuple(each) if name.startswith(("static_", "donate_")) and _is_many(each) else each
+        for name, each in jit_options.items()
+    }
+    if fn is _NOT_GIVEN:
+        return functools.partial(Compiled, options=options, jit_options=jit_options)
+    return Compiled(fn, options, jit_options)

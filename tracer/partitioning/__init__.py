@@ -1,5 +1,0 @@
-"""Brings the `sharding` package to bear on a graph."""
-
-from tracer.partitioning.sites import NAME, PlannedSite, partition
-
-__all__ = ["NAME", "PlannedSite", "partition"]

@@ -1,0 +1,1 @@
+"""Matrix products: their order, and the parts of them that are never needed."""

@@ -1,0 +1,1 @@
+"""Patterns of neural networks: one-hot labels, normalisations and large heads."""

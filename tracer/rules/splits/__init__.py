@@ -1,0 +1,1 @@
+"""Arrays that are split into many branches and joined again."""

@@ -1,0 +1,1 @@
+"""Forms of log and exp that overflow needlessly."""

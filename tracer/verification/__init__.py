@@ -1,0 +1,1 @@
+"""`verify`: compares a compiled function with `jax.jit`, and finds the rule at fault."""

@@ -1,0 +1,180 @@
+"""Which differences from `jax.jit` relaxed numerics permit, worked out for the program at hand.
+
+A fixed tolerance would either hide real faults or trip on programs that amplify rounding, such as
+Adam on a gradient that is nearly zero. So each excuse below is measured by running the original.
+"""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tracer.compiler.pipeline import Pass
+from tracer.ir.graph import Constant, Graph, Value
+from tracer.ir.jaxprs import as_function
+from tracer.rewrites.driver import RuleSet, rewrite_graph, substitute_once
+from tracer.rewrites.patterns import op
+from tracer.rewrites.rule import Rule, rewrite
+from tracer.rewrites.scope import Scope
+from tracer.rewrites.site import Site
+from tracer.rewrites.target import Target
+from tracer.rules.stability.stabilisers import STABILISERS
+
+Array = np.ndarray[Any, Any]
+Arrays = list[Array]
+Runner = Callable[[Callable[..., Any], Sequence[Any]], Arrays]
+
+_SAMPLES = 24  # a sign that rounding decides stays the same in n runs once in 2**n times
+_ROUNDINGS = 4  # units in the last place that need no excuse
+_NOISE_MARGIN = 8
+
+
+class Tolerance:
+    """Judges results against `expected`. `run(fn, operands)` evaluates a function safely."""
+
+    def __init__(
+        self,
+        graph: Graph,
+        target: Target,
+        operands: Sequence[Any],
+        expected: Arrays,
+        run: Runner,
+        in_float64: Callable[[], Arrays | None],
+    ) -> None:
+        self._graph, self._target, self._operands = graph, target, operands
+        self._expected, self._run = expected, run
+        self._in_float64 = functools.cache(in_float64)
+        # The results if zero times anything, even NaN, were zero; and if nothing overflowed.
+        self._with_absorbing_zeros, self._stabilised = (
+            functools.cache(functools.partial(self._rewritten, *each))
+            for each in ((substitute_once, [_absorb_zeros]), (rewrite_graph, STABILISERS))
+        )
+
+    def violations(self, leaf: int, result: Array) -> Array:
+        """The flat indices at which one result differs in a way that nothing excuses."""
+        at = np.flatnonzero(result != self._expected[leaf])
+        actual, expected = result.ravel()[at], self._expected[leaf].ravel()[at]
+        wrong = ~_near(actual, expected, 0)
+        if self._target.numerics == "strict" or not wrong.any():
+            return at[wrong]
+        if not _is_inexact(expected):
+            # Rounding can tip a comparison, but then it tips the original's too.
+            return at[self._noise[leaf].ravel()[at] == 0]
+
+        slack = _ROUNDINGS * _epsilon(expected) * _magnitude(expected)
+        wrong &= ~_near(actual, expected, slack)
+        if wrong.any():
+            slack = slack + _NOISE_MARGIN * self._noise[leaf].ravel()[at]
+            wrong &= ~_near(actual, expected, slack)
+        if wrong.any() and (results := self._in_float64()) is not None:
+            # Ours may be the better answer: more accurate, or free of an overflow.
+            precise = results[leaf].ravel()[at]
+            # Capped, since float64 also draws other random numbers, which is no error of jit's.
+            jits_error = np.minimum(_distance(expected, precise), 1e-4 * _magnitude(precise))
+            rounding = _ROUNDINGS * _epsilon(expected) * _magnitude(precise)
+            wrong &= ~_near(actual, precise, slack + rounding + jits_error)
+        for mended in (self._with_absorbing_zeros, self._stabilised):
+            if (vanished := wrong & ~np.isfinite(_wide(expected))).any():
+                other = mended()[leaf].ravel()[at]
+                margin = np.sqrt(_epsilon(expected)) * _magnitude(other)
+                wrong &= ~(vanished & _near(actual, other, margin))
+        return at[wrong]
+
+    @functools.cached_property
+    def _noise(self) -> Arrays:
+        """How far each element moves when every float that goes in changes in its last digits."""
+        graph, constants = _with_constants_as_inputs(self._graph)
+        program = jax.jit(as_function(graph))
+        noise = [np.zeros(each.shape) for each in self._expected]
+        for seed in range(_SAMPLES):
+            nudged = [_nudge(each, seed) for each in (*self._operands, *constants)]
+            for leaf, result in enumerate(self._run(program, nudged)):
+                noise[leaf] = np.maximum(noise[leaf], _distance(result, self._expected[leaf]))
+        for leaf, expected in enumerate(self._expected):
+            if _is_inexact(expected) and not noise[leaf].any():  # nothing in it was scrambled
+                scale = _magnitude(expected).max(initial=0)
+                noise[leaf] += min(_ROUNDINGS * _epsilon(expected), 1e-3) * scale
+        return noise
+
+    def _rewritten(self, sweep: Pass, rules: Sequence[Rule]) -> Arrays:
+        graph, _ = sweep(self._graph, Scope.outermost(self._graph, self._target), RuleSet(rules))
+        return self._run(jax.jit(as_function(graph)), self._operands)
+
+
+@rewrite(op(["mul", "div", "dot_general", "conv_general_dilated"]))
+def _absorb_zeros(operands: tuple[jax.Array, jax.Array], site: Site) -> jax.Array:
+    apply = functools.partial(site.node.primitive.bind, **site.node.params)
+    a, b = operands
+    if not jnp.issubdtype(a.dtype, jnp.inexact):
+        return apply(a, b)
+    if site.node.op == "div":
+        return jnp.where(a == 0, 0, apply(a, b))
+
+    def meet(left: jax.Array, right: jax.Array) -> jax.Array:
+        return apply(left.astype(a.dtype), right.astype(b.dtype)) != 0
+
+    real = meet(~jnp.isfinite(a), b != 0) | meet(a != 0, ~jnp.isfinite(b))
+    finite_parts = (jnp.where(jnp.isfinite(each), each, 0) for each in operands)
+    return jnp.where(real, apply(a, b), apply(*finite_parts))
+
+
+def _with_constants_as_inputs(graph: Graph) -> tuple[Graph, list[Any]]:
+    read = (value for node in graph.nodes for value in node.inputs)
+    lifted = {v: Value(v.type) for v in read if isinstance(v, Constant) and not v.literal}
+    nodes = [node.with_inputs([lifted.get(v, v) for v in node.inputs]) for node in graph.nodes]  # type: ignore[call-overload]
+    inputs = (*graph.inputs, *lifted.values())
+    return Graph(inputs, tuple(nodes), graph.outputs, graph.debug_info), [v.data for v in lifted]
+
+
+def _nudge(operand: Any, seed: int) -> Any:
+    """Scramble the lowest bits, but leave comparisons as they were.
+
+    So equal values stay equal, and round numbers, such as masks and labels, stay as they are.
+    """
+    if isinstance(operand, jax.Ref) or not jnp.issubdtype(jax.typeof(operand).dtype, jnp.inexact):
+        return operand
+    x = jnp.asarray(operand)
+    if jnp.iscomplexobj(x):
+        return jax.lax.complex(_nudge(x.real, seed), _nudge(x.imag, seed))
+    width = jnp.finfo(x.dtype).bits
+    if width < 16:
+        return x
+    bits = x.view(f"uint{width}")
+    hashed = (bits.astype(np.uint32) + np.uint32(seed * 40503 + 1)) * np.uint32(2654435761)
+    hashed = (hashed ^ (hashed >> 15)) * np.uint32(2246822519)
+    scrambled = bits ^ (hashed >> (31 if width == 16 else 27)).astype(bits.dtype)
+    is_round = bits % 2 ** (jnp.finfo(x.dtype).nmant // 2) == 0
+    return jnp.where(jnp.isfinite(x) & ~is_round, scrambled.view(x.dtype), x)
+
+
+def _is_inexact(x: Array) -> bool:
+    return bool(jnp.issubdtype(x.dtype, jnp.inexact))
+
+
+def _epsilon(x: Array) -> float:
+    return float(jnp.finfo(x.dtype).eps)
+
+
+def _wide(x: Array) -> Array:
+    return x.astype(np.complex128 if np.iscomplexobj(x) else np.float64)
+
+
+def _magnitude(x: Array) -> Array:
+    return np.nan_to_num(np.abs(_wide(x)), nan=0, posinf=0)
+
+
+def _distance(a: Array, b: Array) -> Array:
+    """Zero where either is not finite."""
+    with np.errstate(invalid="ignore", over="ignore"):
+        return _magnitude(_wide(a) - _wide(b))
+
+
+def _near(a: Array, b: Array, slack: Any) -> Array:
+    if not _is_inexact(a):
+        return np.asarray(a == b)
+    a, b = _wide(a), _wide(b)
+    close = np.isfinite(a) & np.isfinite(b) & (_distance(a, b) <= slack)
+    return np.asarray(close | (a == b) | (np.isnan(a) & np.isnan(b)))
