@@ -13,8 +13,8 @@ import numpy as np
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from sharding.config import SpmdConfig, View
+from sharding.config.settings import REST, PartitionRule
 from sharding.layouts import Layout, evenly, format_layout, to_spec
-from sharding.settings import REST, PartitionRule
 
 AnyMesh = Mesh | AbstractMesh
 Named = Sequence[tuple[str, Any]]  # leaves, each with its path
@@ -22,16 +22,18 @@ Named = Sequence[tuple[str, Any]]  # leaves, each with its path
 _complaints: dict[PartitionRule, str | None] = {}  # about rules from flags; None once one applied
 
 
-def mesh_for(config: SpmdConfig, shardings: Iterable[Any], may_imagine: bool) -> AnyMesh | None:
-    """The config's mesh, or else that of `shardings`. One that is imagined needs no devices."""
+def mesh_for(
+    config: SpmdConfig, shardings: Iterable[Any], allow_abstract_mesh: bool
+) -> AnyMesh | None:
+    """The config's mesh, or else that of `shardings`. An abstract mesh needs no devices."""
     view = View(config)
     found = (each.mesh for each in shardings if isinstance(each, NamedSharding))
     if isinstance(view.mesh, tuple):
-        built = _build(view.mesh, view.origin("mesh"), may_imagine)
+        built = _build(view.mesh, view.origin("mesh"), allow_abstract_mesh)
         # Sizes say nothing of axis types or the devices' order, so the program's own mesh may.
         alike = (x for x in found if isinstance(x, Mesh) and x.shape_tuple == built.shape_tuple)
         return next(alike, built)
-    if isinstance(view.mesh, AbstractMesh) and not may_imagine:
+    if isinstance(view.mesh, AbstractMesh) and not allow_abstract_mesh:
         return _build(
             tuple(view.mesh.shape.items()), view.origin("mesh"), False, view.mesh.axis_types
         )
@@ -45,7 +47,7 @@ def mesh_for(config: SpmdConfig, shardings: Iterable[Any], may_imagine: bool) ->
 
 @functools.lru_cache(maxsize=32)
 def _build(
-    axes: tuple[tuple[str, int], ...], origin: str, may_imagine: bool, types: Any = None
+    axes: tuple[tuple[str, int], ...], origin: str, allow_abstract_mesh: bool, types: Any = None
 ) -> AnyMesh:
     names, count = tuple(dict(axes)), jax.device_count()
     fixed = math.prod(size for _, size in axes if size != REST)
@@ -54,7 +56,7 @@ def _build(
     needed = math.prod(sizes)
     if needed == count or (count % needed == 0 and jax.process_count() == 1):
         return jax.make_mesh(sizes, names, types, devices=jax.devices()[:needed])
-    if may_imagine:
+    if allow_abstract_mesh:
         return AbstractMesh(sizes, names, types)
     written = ",".join(f"{name}={size}" for name, size in axes)
     hint = f" To try it on a CPU, pass --spmd_cpu_devices={needed}." if needed > count else ""

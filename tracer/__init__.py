@@ -20,7 +20,7 @@ for _package, _mark in ((_lowering, "Unsuitable"), (_sharding, "SpmdConfig")):
         )
 
 from sharding import SpmdConfig
-from sharding.startup import start_when_flags_are_parsed as _start_when_flags_are_parsed
+from sharding.config.startup import start_when_flags_are_parsed as _start_when_flags_are_parsed
 from tracer import gradients, optim
 from tracer.artifacts import ArtifactError, export, load
 from tracer.compiler.pipeline import PassSkippedWarning

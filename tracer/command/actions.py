@@ -10,11 +10,17 @@ from typing import Any
 
 import jax
 
-from sharding import flags as spmd_flags
-from sharding import startup
-from sharding.config import SpmdConfig, View, configured_by_flags, merged, without_cpu_devices
+from sharding.config import (
+    SpmdConfig,
+    View,
+    configured_by_flags,
+    merged,
+    startup,
+    without_cpu_devices,
+)
+from sharding.config import flags as spmd_flags
+from sharding.config.settings import REST, unknown
 from sharding.placement import named_arguments
-from sharding.settings import REST, unknown
 from tracer.artifacts.exporting import artifact_of, checked_platforms
 from tracer.command import script
 from tracer.command.choosing import with_step

@@ -10,9 +10,9 @@ from pathlib import Path
 import jax
 from absl import flags
 
-from sharding import flags as spmd_flags
+from sharding.config import flags as spmd_flags
 from sharding.config import presets
-from sharding.settings import unknown
+from sharding.config.settings import unknown
 from tracer.rewrites.target import PLATFORMS
 
 _OVERVIEW = """\

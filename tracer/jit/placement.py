@@ -8,8 +8,8 @@ from typing import Any
 import jax
 from jax.sharding import Mesh, NamedSharding
 
-from sharding import SpmdConfig, placement, startup
-from sharding.config import View, configured_by_flags, merged, without_flags_placing
+from sharding import SpmdConfig, placement
+from sharding.config import View, configured_by_flags, merged, startup, without_flags_placing
 from sharding.layouts import evenly, to_spec
 from sharding.placement import AnyMesh, Named
 from sharding.propagation import constrained
@@ -38,7 +38,10 @@ class Spread:
 
     @staticmethod
     def of_call(
-        config: SpmdConfig, jit_options: Mapping[str, Any], arguments: Arguments, may_imagine: bool
+        config: SpmdConfig,
+        jit_options: Mapping[str, Any],
+        arguments: Arguments,
+        allow_abstract_mesh: bool,
     ) -> "Spread":
         asked = jax.tree.leaves(
             [jit_options.get(each) for each in ("in_shardings", "out_shardings")]
@@ -49,11 +52,11 @@ class Spread:
         )
         around = compat.concrete_mesh()
         shardings = (NamedSharding(around, jax.P()), *asked, *held)
-        mesh = placement.mesh_for(config, shardings, may_imagine)
+        mesh = placement.mesh_for(config, shardings, allow_abstract_mesh)
         if around.empty or mesh == around or not (isinstance(mesh, Mesh) and compat.at_top_level()):
             return Spread(config, mesh)
         if View(in_code := without_flags_placing(config)).mesh is None:  # code beats flags
-            return Spread(in_code, placement.mesh_for(in_code, shardings, may_imagine))
+            return Spread(in_code, placement.mesh_for(in_code, shardings, allow_abstract_mesh))
         raise ValueError(
             f"{View(config).origin('mesh')}: this is {mesh}, but jax.set_mesh has set {around}. "
             "Give both the same mesh, or leave it out of the config."

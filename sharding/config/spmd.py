@@ -9,8 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sharding import flags, settings
-from sharding.settings import MeshSetting, PartitionRule, unknown
+from sharding.config import flags, settings
+from sharding.config.settings import MeshSetting, PartitionRule, unknown
 from sharding.strategies import Strategy
 from sharding.topology import Topology
 
@@ -24,7 +24,7 @@ _PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "topology": settings.parse_topology,
     "cpu_devices": settings.parse_count,
 }
-_PACKAGE = Path(__file__).parent
+_PACKAGE = Path(__file__).parent.parent
 _PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 

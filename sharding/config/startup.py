@@ -9,8 +9,8 @@ from typing import Any
 import jax
 from absl import app
 
-from sharding import flags
-from sharding.config import SpmdConfig, View, configured_by_flags
+from sharding.config import flags
+from sharding.config.spmd import SpmdConfig, View, configured_by_flags
 
 _TOO_LATE = (
     "JAX has started already. Start the script with absl's app.run, and compute nothing at import."
