@@ -25,8 +25,8 @@ from tracer import gradients, optim
 from tracer.artifacts import ArtifactError, export, load
 from tracer.compiler.pipeline import PassSkippedWarning
 from tracer.gradients.api import differentiable, grad, value_and_grad
-from tracer.gradients.checking import check_gradients
-from tracer.gradients.nans import find_nan
+from tracer.gradients.checkers.checking import check_gradients
+from tracer.gradients.checkers.nans import find_nan
 from tracer.gradients.registry import register_gradient
 from tracer.ir.compat import hide_frames as _hide_frames
 from tracer.ir.sources import OWN_DIRECTORIES as _OWN_DIRECTORIES

@@ -12,8 +12,8 @@ import numpy as np
 
 from tracer.gradients.api import Gradients, differentiable
 from tracer.gradients.capturing import NEEDS_VALUES, is_float
-from tracer.gradients.decisions import decisions
-from tracer.gradients.stepping import capture_floats
+from tracer.gradients.checkers.kinks import decisions
+from tracer.gradients.checkers.stepping import capture_floats
 from tracer.gradients.ties import Ties
 from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import as_function, from_jaxpr

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracer.gradients.capturing import is_float
-from tracer.gradients.stepping import Noted, Stepper, capture_floats, evaluate
+from tracer.gradients.checkers.stepping import Noted, Stepper, capture_floats, evaluate
 from tracer.ir.graph import Graph, Node, Value
 from tracer.ir.jaxprs import bind_node
 

@@ -11,10 +11,10 @@ import numpy as np
 from jax.extend.source_info_util import SourceInfo, new_name_stack
 
 from tracer.gradients.capturing import is_float
+from tracer.gradients.checkers.stepping import Noted, Stepper, capture_floats, evaluate
 from tracer.gradients.masked import Linearised
 from tracer.gradients.preparing import prepare
 from tracer.gradients.registry import Rules, operation_name
-from tracer.gradients.stepping import Noted, Stepper, capture_floats, evaluate
 from tracer.ir.graph import Graph, Node
 from tracer.ir.inlining import CUSTOM_CALLS
 from tracer.ir.sources import Line, function_name, user_line

@@ -1,0 +1,1 @@
+"""Tools that test a gradient: `check_gradients` and `find_nan`."""
