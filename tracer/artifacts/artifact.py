@@ -119,7 +119,7 @@ class Artifact:
         try:
             yield
         except jax.errors.JaxRuntimeError as error:
-            if "deserialize StableHLO" not in str(error):
+            if not compat.is_unreadable_stablehlo(error):
                 raise
             raise ArtifactError(
                 f"{self._name} was exported with jax {self._manifest['jax']}, and holds operations "
@@ -141,7 +141,9 @@ class _Program:
         self._entry = entry
         in_place = entry["writes_rows"] and entry["platform"] == "cpu"
         options = dict(compat.IN_PLACE_OPTIONS) if in_place else None
-        self._outermost = jax.jit(exported.call, donate_argnums=donated, compiler_options=options)
+        self._outermost = compat.jit(
+            exported.call, donate_argnums=donated, compiler_options=options
+        )
 
     def run(self, named: Sequence[tuple[str, Any]]) -> Sequence[Any]:
         for (name, leaf), wanted in zip(named, self.exported.in_avals, strict=True):

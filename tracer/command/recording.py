@@ -9,6 +9,7 @@ from typing import Any
 import jax
 
 from tracer.command.watching import Watched
+from tracer.ir import compat
 from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.jaxprs import as_function
 from tracer.ir.sources import Line, function_name
@@ -135,8 +136,7 @@ def _verdict(step: Compiled, args: Any, kwargs: Any) -> str:
     graph = capture(step, *args, **kwargs)
     silent = without_debug_calls(graph)
     nodes = (node for each in silent.walk() for node in each.nodes if not node.involves_refs)
-    # To JAX, a collective in a shard_map is an effect too.
-    if any(type(each).__name__ != "NamedAxisEffect" for node in nodes for each in node.effects):
+    if any(not compat.is_collective_effect(each) for node in nodes for each in node.effects):
         return "Not verified: running it again would repeat its side effects."
 
     # Tracing the function anew would repeat its Python: its prints, its draws from np.random.

@@ -1,25 +1,25 @@
-"""Everything that differs between JAX versions, and the only private imports from JAX."""
+"""Everything that differs between JAX versions, and the only uses of JAX's private modules.
 
+JAX may move those at any time. So they are reached only through `_internal`, when a feature needs
+them, and no other feature is lost with them.
+"""
+
+import dataclasses
 import functools
+import importlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import jax
-from jax._src import checkify as _checkify
-from jax._src import compilation_cache as _compilation_cache
-from jax._src import config as _config
-from jax._src import core as _core
-from jax._src import mesh as _mesh
-from jax._src import sharding_impls as _sharding_impls
-from jax._src import traceback_util as _traceback_util
-from jax._src.interpreters import ad as _ad
-from jax._src.interpreters import batching as _batching
-from jax._src.interpreters import partial_eval as _partial_eval
-from jax._src.lib import xla_client as _xla_client
 from jax.extend import core, source_info_util
-from jax.interpreters import mlir
+from jax.interpreters import ad, mlir, partial_eval
+
+# Our own code needs JAX's jit even after a user has written `jax.jit = tracer.compile`.
+jit = jax.jit
 
 # Up to 0.10 a ClosedJaxpr wraps a Jaxpr and its constants. Later they are one class.
 AnyJaxpr = Any
@@ -40,10 +40,43 @@ WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 # Makes a nested jit vanish while it is lowered. Older versions have no such value.
 LATE_INLINING = getattr(getattr(jax, "Inline", None), "JAX_LATE", None)
 
-_get_executable = _compilation_cache.get_executable_and_time
-
 with jax.core.eval_context():
     _EVAL_TRACE = core.find_top_trace(())
+
+
+class MissingInternalError(RuntimeError):
+    """A feature needs a private part of JAX that this version has moved or renamed."""
+
+
+@functools.cache
+def _internal(module: str, name: str, feature: str) -> Any:
+    try:
+        return getattr(importlib.import_module(f"jax._src.{module}"), name)
+    except (ImportError, AttributeError) as error:
+        raise _missing(f"jax._src.{module}.{name}", feature) from error
+
+
+def _missing(what: str, feature: str) -> MissingInternalError:
+    return MissingInternalError(
+        f"{feature} needs {what}, which jax {jax.__version__} does not have. "
+        "Upgrade tracer, or install an older JAX."
+    )
+
+
+def _recording_trace_type() -> type:
+    seen = []
+    jax.make_jaxpr(lambda: seen.append(core.find_top_trace(())))()
+    return type(seen[0])
+
+
+_RECORDING_TRACE = _recording_trace_type()
+
+
+def xla_options(hints: Iterable[str], platform: str) -> dict[str, Any]:
+    """The compiler options that carry out these hints. A hint that is not known is ignored."""
+    if platform == "cpu" and "in_place" in hints:
+        return dict(IN_PLACE_OPTIONS)
+    return {}
 
 
 def at_top_level() -> bool:
@@ -53,43 +86,119 @@ def at_top_level() -> bool:
 
 def concrete_mesh() -> Any:
     """The mesh of `jax.set_mesh`. The public `get_mesh` refuses to tell under a trace."""
-    return _mesh.get_concrete_mesh()
+    with suppress(MissingInternalError):
+        return _internal("mesh", "get_concrete_mesh", "Finding the mesh")()
+    with jax.core.eval_context(), suppress(ValueError):  # it still refuses under a named axis
+        return jax.sharding.get_mesh()
+    return jax.sharding.get_abstract_mesh()
 
 
 def dispatch_counter(jitted: Any) -> Callable[[], int]:
-    """Tells, in a few nanoseconds, how many kinds of call a `jax.jit` has an executable for."""
-    return jitted._cache_size
+    """Tells, in a few nanoseconds, how many kinds of call a `jax.jit` has an executable for.
 
-
-def keep_executables_in(store: Any, read: Callable[..., Any]) -> None:
-    """Have JAX's persistent cache use the `get` and `put` of `store` from now on.
-
-    `read(key, options, devices, load)` is asked for each executable, and may call `load()`.
+    If JAX no longer tells, the count stays at zero and recompilations go unreported.
     """
+    return getattr(jitted, "_cache_size", lambda: 0)
+
+
+def keep_executables_in(store: Any) -> None:
+    """Have JAX's persistent cache use the `get` and `put` of `store` from now on."""
+    reset = _internal("compilation_cache", "reset_cache", "enable_cache")
+    _internal("compilation_cache", "_cache", "enable_cache")  # or nothing would read what we set
+    reset()
+    sys.modules[reset.__module__]._cache = store  # type: ignore[attr-defined]
+
+
+def _jax_loader() -> Callable[..., Any]:
+    """JAX's own, also after `load_executables_with` has replaced it: `_internal` remembers."""
+    return _internal("compilation_cache", "get_executable_and_time", "Prefetching")
+
+
+def load_executables_with(read: Callable[..., Any]) -> None:
+    """Have JAX ask `read(key, options, devices, load)` for each cached executable.
+
+    `load()` reads it in JAX's own way.
+    """
+    loader = _jax_loader()
 
     def get(key: str, options: Any, backend: Any, devices: Any, *callbacks: Any) -> Any:
-        load = functools.partial(_get_executable, key, options, backend, devices, *callbacks)
+        load = functools.partial(loader, key, options, backend, devices, *callbacks)
         return load() if any(callbacks) else read(key, options.SerializeAsString(), devices, load)
 
-    _compilation_cache.reset_cache()
-    _compilation_cache._cache = store
-    _compilation_cache.get_executable_and_time = get  # type: ignore[assignment]
+    sys.modules[loader.__module__].get_executable_and_time = get  # type: ignore[attr-defined]
 
 
 def load_cached(key: str, options: bytes, devices: Sequence[Any]) -> Any:
-    """As the `load` that `keep_executables_in` passes on."""
-    parsed = _xla_client.CompileOptions.ParseFromString(options)
-    return _get_executable(key, parsed, devices[0].client, _xla_client.DeviceList(tuple(devices)))
+    """As the `load` that `load_executables_with` passes on."""
+    parsed = _internal("lib.xla_client", "CompileOptions", "Prefetching").ParseFromString(options)
+    listed = _internal("lib.xla_client", "DeviceList", "Prefetching")(tuple(devices))
+    return _jax_loader()(key, parsed, devices[0].client, listed)
+
+
+def cache_key_prefix(function: str) -> str:
+    """How the keys of JAX's persistent cache start for a function of this name."""
+    return re.sub(r"[^\w.-]", "_", f"jit_{function}").rstrip("_")
+
+
+def exported_shardings(exported: Any) -> tuple[Sequence[Any], Sequence[Any]]:
+    """For each argument, and for each result, None or a `NamedSharding` on an abstract mesh."""
+    return exported.in_shardings_jax(None), exported.out_shardings_jax(None)
+
+
+def as_exported(
+    inputs: Sequence[tuple[jax.core.ShapedArray, Any]],
+    outputs: Sequence[tuple[jax.core.ShapedArray, Any]],
+    **public_fields: Any,
+) -> jax.export.Exported:
+    """An `Exported` with these types and shardings, that takes and returns flat arrays.
+
+    Whatever is not given is as this version of JAX would write it, so it is never out of date.
+    """
+
+    def typed(aval: jax.core.ShapedArray, sharding: Any) -> jax.core.ShapedArray:
+        if sharding is None or not sharding.mesh.explicit_axes:
+            return aval
+        return _internal("core", "update_aval_with_sharding", "A sharded artifact")(aval, sharding)
+
+    fields = {
+        "in_tree": jax.tree.structure(((0,) * len(inputs), {})),
+        "out_tree": jax.tree.structure((0,) * len(outputs)),
+        "in_avals": tuple(typed(*each) for each in inputs),
+        "out_avals": tuple(typed(*each) for each in outputs),
+        "in_shardings_hlo": (None,) * len(inputs),
+        "out_shardings_hlo": (None,) * len(outputs),
+        "_in_named_shardings": tuple(sharding for _, sharding in inputs),
+        "_out_named_shardings": tuple(sharding for _, sharding in outputs),
+        "_get_vjp": None,
+        **public_fields,
+    }
+    blank = jax.export.export(jit(lambda: ()))()
+    known = {each.name for each in dataclasses.fields(blank)}
+    for unused in {"in_shardings_hlo", "out_shardings_hlo"} - known:  # JAX is phasing them out
+        del fields[unused]
+    if lost := sorted(fields.keys() - known):
+        raise _missing(f"Exported.{lost[0]}", "Calling an artifact")
+    return dataclasses.replace(blank, **fields)
+
+
+def is_unreadable_stablehlo(error: Exception) -> bool:
+    """Whether JAX failed to parse StableHLO's portable bytes."""
+    return isinstance(error, jax.errors.JaxRuntimeError) and "deserialize StableHLO" in str(error)
+
+
+def is_collective_effect(effect: core.Effect) -> bool:
+    """To JAX, a collective in a shard_map is an effect too, though it may safely be repeated."""
+    return type(effect).__name__ == "NamedAxisEffect"
 
 
 def only_records(trace: Any) -> bool:
     """Whether a trace writes operations into a jaxpr as they are, transforming none."""
-    return isinstance(trace, _partial_eval.DynamicJaxprTrace)
+    return isinstance(trace, _RECORDING_TRACE)
 
 
 def only_splits(trace: Any) -> bool:
     """Whether a trace is partial evaluation, which stages what depends on unknown values."""
-    return isinstance(trace, _partial_eval.JaxprTrace)
+    return isinstance(trace, _internal("interpreters.partial_eval", "JaxprTrace", "tracer.grad"))
 
 
 def flatten_results(results: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
@@ -103,9 +212,29 @@ def flatten_results(results: Any) -> tuple[list[Any], Callable[[list[Any]], Any]
 
 def checkify_as_call(primitive: core.Primitive, param: str) -> None:
     """Have checkify treat `primitive` as a call of the jaxpr in its `param`."""
-    call, rules = core.primitives.closed_call_p, _checkify.error_checks
-    check_call = rules.get(call) or functools.partial(_checkify.default_checkify_rule, call)
+    feature = "checkify around tracer's functions"
+    call = core.primitives.closed_call_p
+    try:
+        rules = _internal("checkify", "error_checks", feature)
+        by_default = _internal("checkify", "default_checkify_rule", feature)
+    except MissingInternalError as error:
+        _refuse_checkify(primitive, str(error))
+        return
+    check_call = rules.get(call) or functools.partial(by_default, call)
     rules[primitive] = lambda *args, **params: check_call(*args, call_jaxpr=params[param])
+
+
+def _refuse_checkify(primitive: core.Primitive, message: str) -> None:
+    """Without a rule, checkify would bind `primitive` as it is and check nothing inside it."""
+    bind = primitive.bind
+
+    def guarded(*args: Any, **params: Any) -> Any:
+        caller = sys._getframe(1).f_globals.get("__name__", "")
+        if caller.startswith("jax.") and "checkify" in caller:
+            raise MissingInternalError(message)
+        return bind(*args, **params)
+
+    primitive.bind = guarded  # type: ignore[method-assign]
 
 
 def unpack(jaxpr: AnyJaxpr) -> tuple[core.Jaxpr, Sequence[Any]]:
@@ -180,8 +309,8 @@ def is_plain_jit(params: Mapping[str, Any], context: Any) -> bool:
 
 
 def with_more_operands(params: Mapping[str, Any], inputs: int, outputs: int) -> dict[str, Any]:
-    """The params of a call that takes and returns this many more arrays, about which it is easy."""
-    free = _sharding_impls.UNSPECIFIED
+    """The params of a call with this many more operands and results, placed wherever XLA likes."""
+    free = _internal("sharding_impls", "UNSPECIFIED", "tracer.grad")
     added = {
         "in_shardings": (free,) * inputs,
         "in_layouts": (None,) * inputs,
@@ -200,9 +329,10 @@ def transpose_jaxpr(
     linear: core.ClosedJaxpr, residuals: Sequence[Any], cotangents: Sequence[Any]
 ) -> list[Any]:
     """The cotangents of the inputs that follow `residuals`. Zeros stay symbolic, in and out."""
-    unknown = map(_ad.UndefinedPrimal, linear.in_avals[len(residuals) :])
+    unknown = map(ad.UndefinedPrimal, linear.in_avals[len(residuals) :])
     jaxpr, consts = unpack(linear)
-    found = _ad.backward_pass(jaxpr, False, consts, [*residuals, *unknown], cotangents)
+    backward_pass = _internal("interpreters.ad", "backward_pass", "tracer.grad")
+    found = backward_pass(jaxpr, False, consts, [*residuals, *unknown], cotangents)
     return list(found[len(residuals) :])
 
 
@@ -210,7 +340,8 @@ def batch_jaxpr(
     jaxpr: core.ClosedJaxpr, axis: Any, dimensions: Sequence[int | None]
 ) -> tuple[core.ClosedJaxpr, tuple[int | None, ...]]:
     """As `jax.vmap`, but it says where each result has its batch axis, if it has one."""
-    batched, found = _batching.batch_jaxpr2(jaxpr, axis, tuple(dimensions))
+    batch = _internal("interpreters.batching", "batch_jaxpr2", "tracer.grad with vmap")
+    batched, found = batch(jaxpr, axis, tuple(dimensions))
     return batched, tuple(found)
 
 
@@ -219,7 +350,7 @@ def prune_jaxpr(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
     jaxpr, consts = unpack(closed)
     body = (jaxpr.outvars, jaxpr.eqns, jaxpr.effects, jaxpr.debug_info)
     whole = closed_jaxpr({}, [*jaxpr.constvars, *jaxpr.invars], *body).jaxpr
-    kept, _ = _partial_eval.dce_jaxpr(whole, [True] * len(jaxpr.outvars), instantiate=True)
+    kept, _ = partial_eval.dce_jaxpr(whole, [True] * len(jaxpr.outvars), instantiate=True)
     constants = dict(zip(kept.invars, consts, strict=False))
     body = (kept.outvars, kept.eqns, kept.effects, kept.debug_info)
     return closed_jaxpr(constants, kept.invars[len(consts) :], *body)
@@ -228,11 +359,15 @@ def prune_jaxpr(closed: core.ClosedJaxpr) -> core.ClosedJaxpr:
 @contextmanager
 def inside_shard_map(axes: Sequence[tuple[Any, int]], check_vma: bool) -> Iterator[None]:
     """The surroundings in which the body of a shard_map over these axes is traced and checked."""
-    with _core.extend_axis_env_nd(axes), _config._check_vma(check_vma):
+    feature = "Optimising inside a shard_map"
+    bind_axes = _internal("core", "extend_axis_env_nd", feature)
+    set_check = _internal("config", "_check_vma", feature)
+    with bind_axes(axes), set_check(check_vma):
         yield
 
 
 def hide_frames(directory: str) -> None:
     """Have JAX's errors and source locations pass over our frames, as they do over its own."""
     source_info_util.register_exclusion(directory + os.sep)
-    _traceback_util.register_exclusion(directory + os.sep)
+    with suppress(MissingInternalError):  # tracebacks are then only longer
+        _internal("traceback_util", "register_exclusion", "Hiding frames")(directory + os.sep)

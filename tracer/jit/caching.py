@@ -3,6 +3,7 @@
 import hashlib
 import os
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -32,11 +33,15 @@ def enable_cache(directory: str | os.PathLike[str] | None = None) -> None:
             tempfile.TemporaryFile(dir=store._path).close()
     except OSError as error:
         raise OSError(error.errno, f"Cannot keep a cache in {root}: {error.strerror}") from None
-    _chosen, _prefetcher = root, Prefetcher(store)
+    compat.keep_executables_in(store)
+    _chosen, _prefetcher = root, None
+    with suppress(compat.MissingInternalError):  # warm starts are then only slower
+        prefetcher = Prefetcher(store)
+        compat.load_executables_with(prefetcher.read)
+        _prefetcher = prefetcher
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_compilation_cache_dir", str(store._path))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-    compat.keep_executables_in(store, _prefetcher.read)
 
 
 def expect_compilation(name: str, arguments: Any) -> None:

@@ -6,7 +6,6 @@ again. So we guess that it wants the one of last time. It is used only if JAX as
 
 import hashlib
 import json
-import re
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -49,8 +48,7 @@ class Prefetcher:
             key, options, ids = json.loads(stored)
             devices = [each for each in jax.local_devices() if each.id in ids]
             loading = self._worker.submit(compat.load_cached, key, bytes.fromhex(options), devices)
-        module = re.sub(r"[^\w.-]", "_", f"jit_{name}").rstrip("_")
-        self._latest.guess = _Guess(module, entry, stored, loading)
+        self._latest.guess = _Guess(compat.cache_key_prefix(name), entry, stored, loading)
 
     def read(
         self, key: str, options: bytes, devices: Sequence[Any], load: Callable[[], Any]
