@@ -1,4 +1,8 @@
-"""Interleaved measurements: the two sides take turns, so that drift in the machine hits both."""
+"""Interleaved measurements: the two sides take turns, so that drift in the machine hits both.
+
+What is timed is the executable that each side's cold start made, so nothing is compiled twice.
+`call_overhead` times what a call through `tracer.compile` adds to that.
+"""
 
 import gc
 import time
@@ -11,7 +15,9 @@ import jax
 import jax.numpy as jnp
 
 import tracer
+from benchmarks.caches import use_cache
 from benchmarks.case import Case
+from benchmarks.job import Job, Result
 
 _TURN_SECONDS = 0.05
 _MIN_TURNS = 5
@@ -19,51 +25,77 @@ _MIN_TURNS = 5
 
 @dataclass
 class Side:
-    """One compiler's figures for one program."""
+    """One compiler's work on one program."""
 
     compiler: Callable[..., Any]
     case: Case
-    runs: list[float] = field(default_factory=list)
+    executable: Any = None
     cold_starts: list[float] = field(default_factory=list)
-    temporary_bytes: int = 0
 
     def compiled(self) -> Any:
         return self.compiler(self.case.fn, donate_argnums=(0,) if self.case.donate else ())
 
+    def compile(self) -> None:
+        self.executable = self.compiled().lower(*self.case.args).compile()
 
-@dataclass(frozen=True)
-class Result:
-    base: Side
-    ours: Side
-    error: float  # the worst leaf's largest difference, relative to its largest magnitude
-    rival: Side | None = None
+    def caller(self) -> Callable[[], Any]:
+        args = list(self.case.args)
+        if self.case.donate:
+            args[0] = jax.tree.map(jnp.copy, args[0])
 
-    @property
-    def speed(self) -> float:
-        return median(self.base.runs) / median(self.ours.runs)
+        def call() -> Any:
+            result = jax.block_until_ready(self.executable(*args))
+            if self.case.step:
+                args[0] = result
+            return result
 
-    @property
-    def memory(self) -> float:
-        return max(self.base.temporary_bytes, 1) / max(self.ours.temporary_bytes, 1)
-
-    @property
-    def cold_start(self) -> float:
-        return median(self.base.cold_starts) / median(self.ours.cold_starts)
+        return call
 
 
-def measure(sides: Sequence[Side], seconds: float, cold_starts: int) -> Result:
-    for turn in range(cold_starts):
-        for side in sides[:: -1 if turn % 2 else 1]:
+def compile_sides(name: str, sides: Sequence[Side], job: Job) -> None:
+    """Give each side its executable, and time as many cold starts as the job asks for.
+
+    Each side has a cache of its own: where no rule fires, it would find the other's executable.
+    Only the last cold start fills it, which adds a few percent to that one on either side.
+    """
+    numbered = list(enumerate(sides))
+    if not job.cold_starts:
+        for index, side in numbered:
+            use_cache(job.cache, name, str(index))
+            side.compile()
+    for turn in range(job.cold_starts):
+        cache = job.cache if turn == job.cold_starts - 1 else None
+        for index, side in numbered[:: -1 if turn % 2 else 1]:
+            use_cache(cache, name, str(index))
             _start_cold(side)
+    use_cache(job.cache)
 
-    calls = [_caller(side.compiled(), side.case) for side in sides]
-    error = _relative_error(*[call() for call in calls][:2])
+
+def time_sides(sides: Sequence[Side], seconds: float, error: float, **findings: Any) -> Result:
+    calls = [side.caller() for side in sides]
+    runs: list[list[float]] = [[] for _ in sides]
     deadline, turns = time.perf_counter() + seconds, 0
     while turns < _MIN_TURNS or time.perf_counter() < deadline:
-        for side, call in zip(sides, calls, strict=True):
-            side.runs += _take_turn(call)
+        for call, taken in zip(calls, runs, strict=True):
+            taken += _take_turn(call)
         turns += 1
-    return Result(sides[0], sides[1], error, *sides[2:])
+    return Result(
+        call_seconds=[median(taken) for taken in runs],
+        cold_start_seconds=[median(side.cold_starts) for side in sides if side.cold_starts],
+        temporary_bytes=[side.executable.memory_analysis().temp_size_in_bytes for side in sides],
+        error=error,
+        **findings,
+    )
+
+
+def warm_up_compilers() -> None:
+    """Pay for what only a process's first compilation needs, which would count against one side."""
+
+    def loss(x: jax.Array) -> jax.Array:
+        return jax.lax.scan(lambda x, _: (jnp.tanh(x @ x), None), x, length=2)[0].sum()
+
+    for compiler in (jax.jit, tracer.compile):
+        compiler(jax.grad(loss)).lower(jax.ShapeDtypeStruct((4, 4), jnp.float32)).compile()
 
 
 def call_overhead(turns: int = 200, calls: int = 500) -> tuple[float, float]:
@@ -82,25 +114,11 @@ def call_overhead(turns: int = 200, calls: int = 500) -> tuple[float, float]:
 
 
 def _start_cold(side: Side) -> None:
-    compiled = side.compiled()
     jax.clear_caches()
     gc.collect()
     start = time.perf_counter()
-    executable = compiled.lower(*side.case.args).compile()
+    side.compile()
     side.cold_starts.append(time.perf_counter() - start)
-    side.temporary_bytes = executable.memory_analysis().temp_size_in_bytes
-
-
-def _caller(compiled: Any, case: Case) -> Callable[[], Any]:
-    args = [jax.tree.map(jnp.copy, case.args[0]), *case.args[1:]]
-
-    def call() -> Any:
-        result = jax.block_until_ready(compiled(*args))
-        if case.step:
-            args[0] = result
-        return result
-
-    return call
 
 
 def _take_turn(call: Callable[[], Any]) -> list[float]:
@@ -111,10 +129,3 @@ def _take_turn(call: Callable[[], Any]) -> list[float]:
         call()
         times.append(time.perf_counter() - start)
     return times
-
-
-def _relative_error(expected: Any, actual: Any) -> float:
-    def of_leaf(a: jax.Array, b: jax.Array) -> jax.Array:
-        return jnp.abs(a - b).max() / jnp.maximum(jnp.abs(a).max(), 1e-30)
-
-    return float(jnp.stack(jax.tree.leaves(jax.tree.map(of_leaf, expected, actual))).max())
