@@ -5,10 +5,12 @@ VENV ?= .venv
 PINS ?=
 # Passed to the command that the target runs: make bench ARGS=--only=cnn
 ARGS ?=
+# The corpus's libraries need Python 3.12 and hold JAX back, so they have their own environment.
+CORPUS_VENV ?= .venv-corpus
 
 BIN = $(VENV)/bin
 
-.PHONY: demo gpt2 test test-slow fuzz bench traffic docs lint
+.PHONY: demo gpt2 test test-slow fuzz corpus bench traffic docs lint
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -24,6 +26,9 @@ test-slow: $(VENV)/.has-test
 
 fuzz: $(VENV)/.has-test
 	PROGRAMS=20000 $(BIN)/python -m pytest -q -n auto tests/fuzz $(ARGS)
+
+corpus: $(CORPUS_VENV)/.has-corpus
+	$(CORPUS_VENV)/bin/python -m benchmarks.corpus $(ARGS)
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -46,4 +51,18 @@ $(BIN)/python:
 
 $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable '.[$*]' $(PINS)
+	@touch $@
+
+# Where pyenv provides python3.12, it runs only if PYENV_VERSION selects it.
+$(CORPUS_VENV)/bin/python:
+	@for python in '$(PYTHON)' 'env PYENV_VERSION=3.12 python3.12'; do \
+	  if $$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then \
+	    exec $$python -m venv $(CORPUS_VENV); \
+	  fi; \
+	done; \
+	echo "The corpus needs Python 3.12 or newer. Try: make corpus PYTHON=/path/to/python3.12" >&2; \
+	exit 1
+
+$(CORPUS_VENV)/.has-corpus: pyproject.toml | $(CORPUS_VENV)/bin/python
+	$(CORPUS_VENV)/bin/python -m pip install --quiet --editable '.[corpus]' $(PINS)
 	@touch $@

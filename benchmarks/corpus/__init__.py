@@ -1,0 +1,1 @@
+"""Whole programs on other people's libraries. Run them with `make corpus`."""
