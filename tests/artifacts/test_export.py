@@ -15,6 +15,7 @@ import pytest
 
 import tracer
 from tests.support import ROOT, assert_same, lookup_step, normal, pool_gradient, run_python
+from tracer.artifacts import CustomCallWarning
 
 PLATFORMS = ("cpu", "cuda", "rocm", "tpu")
 ADAM = optax.adam(0.1)
@@ -139,6 +140,37 @@ def test_weak_results_stay_weak(through_a_file):
     assert (weak.weak_type, strong.weak_type) == (True, False)
 
 
+def test_custom_calls_are_named(path):
+    def fn(x):
+        return jnp.linalg.cholesky(x), jax.ffi.ffi_call("my_kernel", x)(x)
+
+    with pytest.warns(CustomCallWarning, match="cpu program of fn calls lapack_spotrf_ffi, my_k"):
+        tracer.export(fn, normal(2, 2), path=path)
+    assert tracer.load(path).custom_calls("cpu") == ["lapack_spotrf_ffi", "my_kernel"]
+    assert "promise: lapack_spotrf_ffi, my_kernel" in repr(tracer.load(path))
+    assert tracer.export(adam_step, *adam_arguments()[:2], any_batch(3)).custom_calls() == []
+    with pytest.raises(ValueError, match="my_kernel"):
+        tracer.export(jax.ffi.ffi_call("my_kernel", (), has_side_effect=True), 1.0)
+
+
+def test_every_type_of_array_keeps_its_type(through_a_file):
+    kinds = (bool, jnp.int4, jnp.uint16, jnp.float8_e4m3fn, jnp.bfloat16, jnp.complex64)
+    arrays = [*(jnp.ones(2, each) for each in kinds), jax.random.key(1, impl="unsafe_rbg")]
+    results = through_a_file(lambda x: x, arrays)(arrays)
+    assert list(map(jax.typeof, results)) == list(map(jax.typeof, arrays))
+    with jax.enable_x64(True):
+        wide = through_a_file(lambda x: x / 3, np.ones(1))
+        assert wide(np.ones(1)).item() == 1 / 3
+    with pytest.raises(TypeError, match="Turn on jax_enable_x64"):
+        wide(np.ones(1))
+
+
+def test_it_works_while_jit_is_replaced(through_a_file, monkeypatch):
+    loaded = through_a_file(jnp.negative, 1.0)
+    monkeypatch.setattr(jax, "jit", None)
+    assert loaded(1.0) == -1
+
+
 def test_it_names_no_folder_of_this_machine(path):
     assert "test_export.py" in tracer.export(adam_step, *adam_arguments(), path=path).as_text()
     assert not any(os.fsencode(x) in path.read_bytes() for x in (ROOT, optax.__path__[0]))
@@ -199,7 +231,7 @@ def test_every_flipped_bit_and_every_truncation_is_refused(path):
                 tracer.load(path)
     for contents, message in (
         (whole + b"\n", "checksum"),
-        (whole[:8] + struct.pack("<I", 2) + whole[12:], "version 2, which is newer .* Upgrade"),
+        (whole[:8] + struct.pack("<I", 3) + whole[12:], "version 3, which is newer .* Upgrade"),
         (pickle.dumps({"a": 1}), "not a tracer artifact"),
     ):
         path.write_bytes(contents)

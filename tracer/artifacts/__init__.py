@@ -2,6 +2,6 @@
 
 from tracer.artifacts.artifact import load
 from tracer.artifacts.container import ArtifactError
-from tracer.artifacts.exporting import export
+from tracer.artifacts.exporting import CustomCallWarning, export
 
-__all__ = ["ArtifactError", "export", "load"]
+__all__ = ["ArtifactError", "CustomCallWarning", "export", "load"]

@@ -1,10 +1,6 @@
 """An exported function: calling it, reading its StableHLO, saving and loading it."""
 
-import dataclasses
-import functools
-import math
 import os
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,11 +8,10 @@ from typing import Any
 
 import jax
 from jax.extend import backend
-from jax.sharding import AxisType, Mesh, NamedSharding
 
-from sharding.placement import moved
-from tracer.artifacts import container, trees
+from tracer.artifacts import container, first_format, stablehlo, statics, trees
 from tracer.artifacts.container import ArtifactError
+from tracer.artifacts.program import Program
 from tracer.ir import compat
 from tracer.jit.files import write_atomically
 from tracer.rewrites.target import platform_of, read_placement
@@ -29,7 +24,7 @@ class Artifact:
         self._manifest, self._blobs = manifest, blobs
         self._name = manifest["function"]
         self._programs = {
-            each["platform"]: _Program(each, blob, manifest["donated"])
+            each["platform"]: Program(self._name, each, blob, manifest["donated"])
             for each, blob in zip(manifest["programs"], blobs, strict=True)
         }
 
@@ -40,18 +35,20 @@ class Artifact:
     @property
     def arguments(self) -> dict[str, Any]:
         """By name, the arguments that are not static, with a `ShapeDtypeStruct` for each array."""
-        types = self._programs[self.platforms[0]].exported.in_avals
+        types = self._programs[self.platforms[0]].input_types
         leaves = (jax.ShapeDtypeStruct(each.shape, each.dtype) for each in types)
         dynamic = (each for each in self._manifest["arguments"] if "tree" in each)
         return {each["name"]: trees.build(each["tree"], leaves, {}) for each in dynamic}
 
     def as_text(self, platform: str | None = None) -> str:
         """The StableHLO for a platform, by default the first."""
-        platform = platform or self.platforms[0]
-        if platform not in self._programs:
-            raise ValueError(f"{self._exported_for()}, not for {platform}.")
         with self._reading_stablehlo():
-            return str(self._programs[platform].exported.mlir_module())
+            return stablehlo.as_text(self._stored(platform).portable)
+
+    def custom_calls(self, platform: str | None = None) -> list[str]:
+        """The kernels that a platform's program calls by name, which StableHLO does not cover."""
+        with self._reading_stablehlo():
+            return self._stored(platform).custom_calls()
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Atomically: if this fails, a file that was there is left as it was."""
@@ -78,7 +75,15 @@ class Artifact:
             mesh = ",".join(f"{name}={size}" for name, size, _ in each["mesh"] or ())
             rules = ", ".join(dict.fromkeys(each["rewrites"])) or "no rewrites"
             lines.append(f"  {each['platform']}{mesh and f' on the mesh {mesh}'}: {rules}")
+            if calls := each["custom_calls"]:
+                lines.append(f"    custom calls outside StableHLO's promise: {', '.join(calls)}")
         return "\n".join(lines)
+
+    def _stored(self, platform: str | None) -> Program:
+        platform = platform or self.platforms[0]
+        if platform not in self._programs:
+            raise ValueError(f"{self._exported_for()}, not for {platform}.")
+        return self._programs[platform]
 
     def _bind(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[Any, Any]]:
         """Each dynamic argument with its value. The static ones may be left out."""
@@ -96,14 +101,10 @@ class Artifact:
             found = ", ".join([*["..."] * len(args), *(f"{key}=" for key in kwargs)])
             raise TypeError(f"{self._name} was exported to take ({wanted}), not ({found}).")
         for each in (x for x in every if "static" in x and x["name"] in values):
-            if static_text(values[each["name"]]) != each["static"]:
-                raise TypeError(
-                    f"{self._name} was exported for the static {each['name']}={each['static']}, "
-                    f"not {values[each['name']]!r}."
-                )
+            statics.check_argument(self._name, each, values[each["name"]])
         return [(each, values[each["name"]]) for each in dynamic]
 
-    def _program_for(self, leaves: Sequence[Any]) -> "_Program":
+    def _program_for(self, leaves: Sequence[Any]) -> Program:
         several = len(backend.backends()) > 1 and compat.at_top_level()
         platform = platform_of(None, read_placement(leaves, {}) if several else ())
         if platform not in self._programs:
@@ -130,72 +131,6 @@ class Artifact:
         return f"{self._name} was exported for {', '.join(self.platforms)}"
 
 
-class _Program:
-    """The function for one platform, from flat arguments to flat results."""
-
-    def __init__(self, entry: Mapping[str, Any], blob: bytes, donated: Sequence[int]) -> None:
-        exported = jax.export.deserialize(bytearray(blob))
-        weak = entry.get("weak_results", ())  # which JAX's format forgets
-        results = (x.update(weak_type=at in weak) for at, x in enumerate(exported.out_avals))
-        self.exported = exported = dataclasses.replace(exported, out_avals=tuple(results))
-        self._entry = entry
-        in_place = entry["writes_rows"] and entry["platform"] == "cpu"
-        options = dict(compat.IN_PLACE_OPTIONS) if in_place else None
-        self._outermost = compat.jit(
-            exported.call, donate_argnums=donated, compiler_options=options
-        )
-
-    def run(self, named: Sequence[tuple[str, Any]]) -> Sequence[Any]:
-        for (name, leaf), wanted in zip(named, self.exported.in_avals, strict=True):
-            _check_type(name, leaf, wanted)
-        leaves = [leaf for _, leaf in named]
-        if not compat.at_top_level():
-            return self.exported.call(*leaves)
-        if self._entry["mesh"] is None:
-            return self._outermost(*leaves)
-        held = (getattr(getattr(leaf, "sharding", None), "mesh", None) for leaf in leaves)
-        axes = tuple((name, size) for name, size, _ in self._entry["mesh"])
-        found = (x for x in (compat.concrete_mesh(), *held) if x and x.shape_tuple == axes)
-        kinds = tuple(AxisType[kind] for _, _, kind in self._entry["mesh"])
-        mesh = next(found, None) or _new_mesh(axes, self._entry["platform"])
-        mesh = Mesh(mesh.devices, mesh.axis_names, kinds)
-        places = [x or NamedSharding(mesh, jax.P()) for x in self.exported.in_shardings_jax(mesh)]
-        with jax.set_mesh(mesh):
-            return self._outermost(*map(moved, leaves, places))
-
-
-@functools.cache
-def _new_mesh(axes: tuple[tuple[str, int], ...], platform: str) -> Mesh:
-    names, sizes = zip(*axes, strict=True)
-    devices, needed = jax.devices(platform), math.prod(sizes)
-    if len(devices) < needed:
-        hint = f" Set JAX_NUM_CPU_DEVICES={needed} to split the CPU." * (platform == "cpu")
-        raise ValueError(
-            f"It was exported for {needed} devices, but JAX finds {len(devices)}.{hint}"
-        )
-    return jax.make_mesh(sizes, names, (AxisType.Auto,) * len(names), devices=devices[:needed])
-
-
-def _check_type(name: str, leaf: Any, wanted: Any) -> None:
-    """JAX checks too, but knows the array only by its position."""
-    given = jax.typeof(leaf)
-    sizes = zip(given.shape, wanted.shape, strict=False)
-    fits = given.ndim == wanted.ndim and all(a == b for a, b in sizes if isinstance(b, int))
-    if not fits or given.dtype != wanted.dtype:
-        too_wide = jax.dtypes.canonicalize_dtype(wanted.dtype, True) != wanted.dtype
-        raise TypeError(
-            f"{name} was exported as {wanted.dtype}{list(wanted.shape)}, "
-            f"but is {given.dtype}{list(given.shape)}." + " Turn on jax_enable_x64." * too_wide
-        )
-
-
-def static_text(value: Any) -> str:
-    """What an artifact remembers of a static argument: the same in every process."""
-    if isinstance(value, frozenset):
-        return "{" + ", ".join(sorted(map(static_text, value))) + "}"
-    return re.sub(r" at 0x[0-9a-fA-F]+", "", repr(value))
-
-
 def load(path: str | os.PathLike[str]) -> Artifact:
     """Read what `tracer.export` wrote. It unpickles nothing and imports nothing.
 
@@ -204,7 +139,9 @@ def load(path: str | os.PathLike[str]) -> Artifact:
     """
     manifest: dict[str, Any] = {}
     try:
-        manifest, blobs = container.unpack(Path(path).expanduser())
+        version, manifest, blobs = container.unpack(Path(path).expanduser())
+        if version == 1:
+            manifest, blobs = first_format.upgraded(manifest, blobs)
         return Artifact(manifest, blobs)
     except (ArtifactError, OSError):
         raise

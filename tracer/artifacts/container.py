@@ -1,4 +1,4 @@
-"""The bytes of an artifact: a header, a manifest in JSON, and a `jax.export` blob per platform.
+"""The bytes of an artifact: a header, a manifest in JSON, and each platform's StableHLO.
 
 Every version starts with the magic and the version number. docs/export.md gives the layout.
 """
@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-VERSION = 1
+VERSION = 2
 _MAGIC = b"\x89TRACER\n"
 _HEADER = struct.Struct("<8sIQ32s")  # the magic, the version, the body's length and its SHA-256
 
@@ -26,8 +26,8 @@ def pack(manifest: Mapping[str, Any], blobs: Sequence[bytes]) -> bytes:
     return _HEADER.pack(_MAGIC, VERSION, len(body), hashlib.sha256(body).digest()) + body
 
 
-def unpack(path: Path) -> tuple[dict[str, Any], list[bytes]]:
-    """Nothing is parsed before the checksum holds, and a foreign file is not even read."""
+def unpack(path: Path) -> tuple[int, dict[str, Any], list[bytes]]:
+    """The version, manifest and programs. Nothing is parsed before the checksum holds."""
     with path.open("rb") as file:
         header = file.read(_HEADER.size)
         if not _MAGIC.startswith(header[: len(_MAGIC)]):
@@ -51,4 +51,4 @@ def unpack(path: Path) -> tuple[dict[str, Any], list[bytes]]:
     line, _, rest = body.partition(b"\n")
     manifest = json.loads(line)
     ends = itertools.accumulate(manifest.pop("sizes"), initial=0)
-    return manifest, [rest[start:end] for start, end in itertools.pairwise(ends)]
+    return version, manifest, [rest[start:end] for start, end in itertools.pairwise(ends)]

@@ -1,21 +1,30 @@
 """`export`: plans a function once for each platform, and writes down what calling it takes."""
 
-import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import jax
 
-from tracer.artifacts import trees
-from tracer.artifacts.artifact import Artifact, static_text
+from tracer.artifacts import signatures, stablehlo, statics, trees
+from tracer.artifacts.artifact import Artifact
+from tracer.ir import compat
 from tracer.ir.sources import function_name, user_line
 from tracer.jit.arguments import named
 from tracer.jit.decorator import Compiled
 from tracer.jit.inspection import as_compiled
 from tracer.reporting import explain
 from tracer.rewrites.target import PLATFORMS, Target, planning_for
+
+# Part of JAX's cache keys. An earlier trace may have been made for a static value that compares
+# equal to today's and is not the same: 1 for 1.0, or an object that has been changed since.
+_this_export = jax.make_user_context(None)
+
+
+class CustomCallWarning(UserWarning):
+    """An exported program calls a kernel by name, which a later JAX may no longer have."""
 
 
 def export(
@@ -43,26 +52,24 @@ def export(
             "from the class, and pass the object as its first argument."
         )
     artifact = artifact_of(step, args, kwargs, chosen)
+    _warn_of_custom_calls(function_name(step.fn), artifact)
     if path is not None:
         artifact.save(path)
     return artifact
 
 
 def artifact_of(step: Compiled, args: Any, kwargs: Any, platforms: list[Any] | None) -> Artifact:
+    untouched = _describe_arguments(step, args, kwargs, {})
     programs, blobs = [], []
     for platform in platforms or [None]:
-        with planning_for(platform), _without_folders():
+        with planning_for(platform), _this_export(object()), _without_folders():
             program, exported, traced = _for_platform(step, args, kwargs)
         programs.append(program)
-        blobs.append(bytes(_flattened(exported).serialize()))
+        blobs.append(exported.mlir_module_serialized)
 
+    # Tracing may fill a static value's own caches. It is the same value with and without them.
     known: dict[Any, int] = {}
-    arguments = [
-        {"key": each.key, "name": each.name, "static": static_text(each.value)}
-        if each.is_static
-        else {"key": each.key, "name": each.name, "tree": trees.describe(each.value, known, False)}
-        for each in named(step.fn, step.jit_options, args, kwargs)
-    ]
+    arguments = statics.merged(untouched, _describe_arguments(step, args, kwargs, known))
     manifest = {
         "function": function_name(step.fn),
         "jax": jax.__version__,
@@ -72,6 +79,29 @@ def artifact_of(step: Compiled, args: Any, kwargs: Any, platforms: list[Any] | N
         "programs": programs,
     }
     return Artifact(manifest, blobs)
+
+
+def _describe_arguments(step: Compiled, args: Any, kwargs: Any, known: dict[Any, int]) -> list[Any]:
+    described = []
+    for each in named(step.fn, step.jit_options, args, kwargs):
+        if each.is_static:
+            contents = statics.of_argument(each.value)
+        else:
+            contents = {"tree": trees.describe(each.value, known, False)}
+        described.append({"key": each.key, "name": each.name, **contents})
+    return described
+
+
+def _warn_of_custom_calls(name: str, artifact: Artifact) -> None:
+    for platform in artifact.platforms:
+        if calls := artifact.custom_calls(platform):
+            warnings.warn(
+                f"The {platform} program of {name} calls {', '.join(calls)}. StableHLO's promise "
+                "of compatibility does not cover custom calls, so the artifact runs only where "
+                "those kernels exist, and a later jaxlib may drop its own. Keep the source.",
+                CustomCallWarning,
+                stacklevel=3,
+            )
 
 
 def checked_platforms(given: str | Iterable[str]) -> list[Any]:
@@ -107,13 +137,22 @@ def _for_platform(step: Compiled, args: Any, kwargs: Any) -> tuple[dict[str, Any
     if not all(each.is_array for each in outcome.captured.inputs):
         raise ValueError("A function that takes or closes over a ref cannot be exported.")
     traced = step.trace(*args, **kwargs)
-    exported = jax.export.export(step, platforms=[outcome.target.platform])(*args, **kwargs)
+    # We name custom calls where JAX would refuse them. But we could not keep their side effects.
+    any_target = jax.export.DisabledSafetyCheck.custom_call("ALL")
+    effects = [each for each in traced.jaxpr.effects if not compat.is_collective_effect(each)]
+    exporter = jax.export.export(
+        step, platforms=[outcome.target.platform], disabled_checks=[] if effects else [any_target]
+    )
+    exported = exporter(*args, **kwargs)
+    if exported.ordered_effects:
+        raise ValueError(f"A function with the effect {effects[0]} cannot be exported.")
     program = {
         "platform": outcome.target.platform,
         "rewrites": [each.rule for each in report.rewrites],
-        "weak_results": [at for at, x in enumerate(exported.out_avals) if x.weak_type],
-        "writes_rows": outcome.writes_rows,
+        "xla_hints": ["in_place"] if outcome.writes_rows else [],
+        "custom_calls": stablehlo.custom_calls(exported.mlir_module_serialized),
         "mesh": _mesh(exported, outcome.target),
+        "signature": signatures.describe(exported),
     }
     return program, exported, traced
 
@@ -128,10 +167,3 @@ def _mesh(exported: jax.export.Exported, target: Target) -> list[Any] | None:
         return [["devices", exported.nr_devices, "Auto"]]
     axes = zip(mesh.axis_names, mesh.axis_sizes, mesh.axis_types, strict=True)
     return [[name, size, kind.name] for name, size, kind in axes]
-
-
-def _flattened(exported: jax.export.Exported) -> jax.export.Exported:
-    """JAX serialises only the trees that it has been taught. The manifest describes them all."""
-    inputs, outputs = (0,) * len(exported.in_avals), (0,) * len(exported.out_avals)
-    in_tree, out_tree = jax.tree.structure((inputs, {})), jax.tree.structure(outputs)
-    return dataclasses.replace(exported, in_tree=in_tree, out_tree=out_tree)

@@ -2,7 +2,7 @@
 
 A description is "array", None, or a dict of the node's `kind` ("tuple", "list", "dict" or
 "record"), its `keys` and its `children`. Any class but the built-in ones is named in `type`,
-and `static` lists those of its static fields that can be compared from process to process.
+and an argument's has what statics.py records of its static fields.
 """
 
 import ast
@@ -14,6 +14,8 @@ from typing import Any
 
 import jax
 from jax.tree_util import DictKey, GetAttrKey, PyTreeDef
+
+from tracer.artifacts import statics
 
 MAX_DEPTH = 100
 
@@ -36,8 +38,8 @@ def describe(tree: Any, known: dict[PyTreeDef, int], is_result: bool, depth: int
         node["type"] = [type(tree).__module__, type(tree).__name__]
         structure = jax.tree.structure(tree)
         node["id"] = known.get(structure) if is_result else known.setdefault(structure, len(known))
-        if kind != "dict" and not is_result:
-            node["static"] = _static_fields(tree)
+        if not is_result:
+            node.update(statics.of_fields(tree))
     return node
 
 
@@ -61,8 +63,10 @@ def take_apart(node: Description, tree: Any, path: str, given: dict[int, Any]) -
     if children.keys() != set(keys) or not (opened or tree is None):
         found = f"has {list(children)}" if opened else f"is {type(tree).__name__}"
         raise TypeError(f"{path} was exported with the entries {list(keys)}, but it {found}.")
-    if node.get("static") and type(tree).__name__ == node["type"][1]:
-        _check_static(path, node["static"], _static_fields(tree))
+    if "type" in node and tree is not None and type(tree) not in (tuple, list, dict):
+        _check_class(node, tree, path)
+        if isinstance(tree, collections.OrderedDict) and tuple(children) != keys:
+            raise TypeError(f"{path} was exported in the order {list(keys)}, not {list(tree)}.")
     if node.get("id") is not None:
         given.setdefault(node["id"], tree)
     for key, child in zip(keys, node["children"], strict=True):
@@ -103,27 +107,24 @@ def _open(tree: Any) -> tuple[str, dict[Any, Any]] | None:
     return "list" if isinstance(tree, list) else "tuple", dict(enumerate(children))
 
 
-def _static_fields(tree: Any) -> list[str]:
-    """Numbers, strings and the names of functions. Anything else is "", which matches all."""
+def _check_class(node: Description, tree: Any, path: str) -> None:
+    """To JAX the class of a node is static too."""
+    exported, given = node["type"][1], type(tree).__name__
+    if given != exported:
+        raise TypeError(
+            f"{path} was exported as a {exported}, not a {given}. "
+            "To run it as that, pass a dict of its entries."
+        )
+    if isinstance(tree, tuple) and _is_named_tuple(tree):
+        return  # it has no static fields, and may be our stand-in for a class that has
+    if "static" in node:
+        statics.check_fields(path, node, tree)
 
-    def texts(value: Any) -> Iterator[str]:
-        if isinstance(value, tuple | list):
-            yield from (text for each in value for text in texts(each))
-        elif isinstance(value, bool | int | float | str):
-            yield repr(value)
-        else:
-            yield str(getattr(value, "__name__", "")) if callable(value) else ""
 
+def _is_named_tuple(tree: tuple[Any, ...]) -> bool:
+    """One that is registered by hand may have static data."""
     structure: Any = jax.tree.structure(tree)
-    return list(texts(structure.node_data()[1]))
-
-
-def _check_static(path: str, exported: list[str], given: list[str]) -> None:
-    if len(exported) != len(given):  # as in another version of its class
-        return
-    for old, new in zip(exported, given, strict=True):
-        if old and new and old != new:
-            raise TypeError(f"{path} was exported with the static field {old}, not {new}.")
+    return hasattr(tree, "_fields") and structure.node_data()[1] in (None, type(tree))
 
 
 def _literal(key: Any) -> str:

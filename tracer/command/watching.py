@@ -11,7 +11,7 @@ import jax
 
 import tracer
 from tracer.compiler.options import Options
-from tracer.ir.compat import at_top_level
+from tracer.ir import compat
 from tracer.ir.sources import Line, is_installed, is_machinery
 from tracer.jit.decorator import Compiled
 from tracer.jit.staging import Outcome, outcomes
@@ -52,7 +52,7 @@ class Watched(Compiled):
         compilations = self._jits.history.compilations
         token = outcomes.set(traces)
         try:
-            if at_top_level():
+            if compat.at_top_level():
                 self.watcher.before_call(self, args, kwargs)
             return call(*args, **kwargs)
         finally:
@@ -64,7 +64,7 @@ class Watched(Compiled):
 
 def watch(watcher: Watcher, options: Options) -> None:
     """From now on. Only public names are replaced: JAX's own code needs its own jit."""
-    plain_jit, plain_compile = jax.jit, tracer.compile
+    plain_jit, plain_compile = compat.jit, tracer.compile
 
     def watched(*fn: Any, **given: Any) -> Any:
         made: Any = plain_compile(*fn, **given)
