@@ -250,6 +250,16 @@ def test_a_failed_write_leaves_the_old_file(path, monkeypatch):
     assert [each.read_text() for each in path.parent.iterdir()] == ["old"]
 
 
+@pytest.mark.parametrize("mode", [0o600, 0o664, 0o444])
+def test_saving_again_keeps_the_permissions(path, mode):
+    artifact = tracer.export(jnp.sin, 1.0, path=path)
+    path.chmod(mode)
+    (link := path.with_name("link")).symlink_to(path)
+    artifact.save(link)
+    assert link.is_symlink()
+    assert path.stat().st_mode & 0o777 == mode
+
+
 def mlp(weights, x):
     return jax.nn.softmax(jax.nn.relu(x @ weights[0]) @ weights[1])[-1]
 

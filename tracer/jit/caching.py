@@ -1,7 +1,9 @@
 """What outlives a process: XLA's executables, and the autotuner's decisions."""
 
+import functools
 import hashlib
 import os
+import re
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -10,22 +12,39 @@ from typing import Any
 import jax
 
 from tracer.ir import compat
+from tracer.jit import eviction
 from tracer.jit.files import write_atomically
 from tracer.jit.prefetching import Prefetcher
 
+DEFAULT_MAX_SIZE = 4 * 2**30
+_NO_LIMIT = -1
+_FOLDERS = ("executables", "tuning")
+# Whoever names a directory of their own for the cache must lose none of their files to eviction.
+_ENTRY_NAME = re.compile(r"(.*-)?[0-9a-f]{64}(\.json)?")
+
 _chosen: Path | None = None
+_max_size: int | None = None
 _prefetcher: Prefetcher | None = None
 
 
-def enable_cache(directory: str | os.PathLike[str] | None = None) -> None:
+def enable_cache(
+    directory: str | os.PathLike[str] | None = None, *, max_size: int | None = None
+) -> None:
     """Keep compiled programs and tuning decisions on disk, so that later processes start warm.
 
-    This turns on JAX's persistent compilation cache, for `jax.jit` too. Processes may share the
-    directory, which is by default `$TRACER_CACHE_DIR` or else `~/.cache/tracer`. It holds machine
-    code, so only those whom you trust may write to it.
+    This turns on JAX's persistent compilation cache, for `jax.jit` too.
+
+    Args:
+      directory: a local one, which processes may share. By default `$TRACER_CACHE_DIR`, else
+        `$XDG_CACHE_HOME/tracer`, else `~/.cache/tracer`. It holds machine code, so only those whom
+        you trust may write to it.
+      max_size: in bytes, or -1 for no limit. The entries that were used longest ago make room.
+        By default `jax_compilation_cache_max_size` if that sets a limit, else 4 GiB.
     """
-    global _chosen, _prefetcher
-    root = Path(directory).expanduser().absolute() if directory else _usual_directory()
+    global _chosen, _max_size, _prefetcher
+    if max_size is not None and (type(max_size) is not int or max_size < _NO_LIMIT):
+        raise ValueError(f"max_size is a whole number of bytes, or -1 for no limit: {max_size!r}.")
+    root = _local(directory) if directory else _usual_directory()
     store = _Executables(root / "executables")
     try:
         store._path.mkdir(parents=True, exist_ok=True)
@@ -34,7 +53,7 @@ def enable_cache(directory: str | os.PathLike[str] | None = None) -> None:
     except OSError as error:
         raise OSError(error.errno, f"Cannot keep a cache in {root}: {error.strerror}") from None
     compat.keep_executables_in(store)
-    _chosen, _prefetcher = root, None
+    _chosen, _max_size, _prefetcher = root, max_size, None
     with suppress(compat.MissingInternalError):  # warm starts are then only slower
         prefetcher = Prefetcher(store)
         compat.load_executables_with(prefetcher.read)
@@ -42,6 +61,8 @@ def enable_cache(directory: str | os.PathLike[str] | None = None) -> None:
     jax.config.update("jax_enable_compilation_cache", True)
     jax.config.update("jax_compilation_cache_dir", str(store._path))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+    if (limit := _size_limit()) != _NO_LIMIT:
+        _evictor(root).trim(limit)
 
 
 def expect_compilation(name: str, arguments: Any) -> None:
@@ -49,13 +70,62 @@ def expect_compilation(name: str, arguments: Any) -> None:
         _prefetcher.expect(name, arguments)
 
 
+def stop_prefetching() -> None:
+    """Until the next `enable_cache`. It is here so that prefetching's gain can be measured."""
+    global _prefetcher
+    _prefetcher = None
+
+
 def cache_directory() -> Path:
     return _chosen or _usual_directory()
 
 
+def read_entry(path: Path) -> bytes:
+    """A file in one of the cache's folders, which counts as used from now."""
+    contents = path.read_bytes()
+    eviction.note_use(path)
+    return contents
+
+
+def write_entry(path: Path, contents: bytes) -> bool:
+    """Make room for a file in one of the cache's folders. False if it alone is over the limit."""
+    limit = _size_limit()
+    if limit != _NO_LIMIT and len(contents) > limit:
+        return False
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_atomically(path, contents)
+    eviction.note_use(path)
+    if limit != _NO_LIMIT:
+        _evictor(path.parent.parent).note_added(len(contents), limit)
+    return True
+
+
+@functools.cache
+def _evictor(root: Path) -> eviction.Evictor:
+    return eviction.Evictor([root / each for each in _FOLDERS], _ENTRY_NAME)
+
+
+def _size_limit() -> int:
+    if _max_size is not None:
+        return _max_size
+    of_jax = jax.config.values["jax_compilation_cache_max_size"]
+    return of_jax if of_jax >= 0 else DEFAULT_MAX_SIZE
+
+
 def _usual_directory() -> Path:
-    caches = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
-    return Path(os.environ.get("TRACER_CACHE_DIR") or caches / "tracer").absolute()
+    if given := os.environ.get("TRACER_CACHE_DIR"):
+        return _local(given)
+    return _local(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "tracer"
+
+
+def _local(directory: str | os.PathLike[str]) -> Path:
+    # `Path` turns "gs://bucket" into "gs:/bucket". One letter before the colon is a drive.
+    if re.match(r"[A-Za-z][\w+.-]+:[/:]", text := os.fspath(directory)):
+        raise ValueError(
+            f"The cache needs a local directory, and {text} is a URL. Mount it, or for JAX's own "
+            "cache set jax_compilation_cache_dir in place of calling enable_cache."
+        )
+    return Path(os.path.expanduser(text)).absolute()
 
 
 class _Executables:
@@ -66,15 +136,14 @@ class _Executables:
 
     def get(self, key: str) -> bytes | None:
         try:
-            entry = self._file(key).read_bytes()
+            entry = read_entry(self._file(key))
         except OSError:
             return None
         checksum, value = entry[:32], entry[32:]
         return value if checksum == _checksum(key, value) else None
 
     def put(self, key: str, value: bytes) -> None:
-        self._path.mkdir(parents=True, exist_ok=True)
-        write_atomically(self._file(key), _checksum(key, value) + value)
+        write_entry(self._file(key), _checksum(key, value) + value)
 
     def _file(self, key: str) -> Path:
         return self._path / key[-200:]  # a key starts with the function's name, of any length
