@@ -170,6 +170,12 @@ def test_export_finds_the_step(command, tmp_path):
     assert "no compiled function named stpe. It called: new_table, step, softplus." in done.stderr
 
 
+def test_export_names_custom_calls(command):
+    script = "import jax, numpy\njax.jit(lambda a: jax.numpy.linalg.cholesky(a))(numpy.eye(2))"
+    done = command("export", "--output=step", "train.py", script=script)
+    assert "custom calls outside StableHLO's promise: lapack_spotrf_ffi" in done.stdout, done.stderr
+
+
 def test_plan_needs_no_hardware(command):
     done = command("plan", "--spmd_config=tpu_v4", "--devices=16", *SPLIT, "train.py")
     assert done.stdout.startswith("step on tpu"), done.stderr
