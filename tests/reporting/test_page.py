@@ -11,7 +11,7 @@ from jax import P, lax
 
 import tracer
 from tests.support import normal, pool_gradient, seeds
-from tracer.reporting import boxes, drawing
+from tracer.reporting import boxes, drawing, layout
 
 
 class Page(HTMLParser):
@@ -102,3 +102,25 @@ def test_boxes_never_overlap():
         places = sorted(tuple(int(each[key]) for key in ("y", "x", "width")) for each in rectangles)
         for (row, left, width), (next_row, next_left, _) in itertools.pairwise(places):
             assert row != next_row or left + width <= next_left
+
+
+def test_arrows_point_down_and_pass_no_box():
+    for seed in seeds(10):
+        random, drawn = np.random.default_rng(seed), [boxes.Box("", "")]
+        for _ in range(25):
+            reads = [drawn[at] for at in set(random.integers(len(drawn), size=random.integers(3)))]
+            drawn.append(boxes.Box("", "", reads=reads))
+        places, routes = layout.lay_out({box: random.integers(20, 200) for box in drawn})
+        ends = [(places[each], places[box]) for box in drawn for each in box.reads]
+        assert [(route[0], route[-1]) for route in routes] == ends
+        for route in routes:
+            assert all(b.layer == a.layer + 1 for a, b in itertools.pairwise(route))
+            for bend, box in itertools.product(route[1:-1], places.values()):
+                assert bend.layer != box.layer or abs(bend.x - box.x) > box.width / 2
+
+
+def test_chains_are_drawn_straight_and_do_not_cross():
+    tops = [boxes.Box("", "") for _ in range(3)]
+    bottoms = [boxes.Box("", "", reads=[each]) for each in reversed(tops)]
+    _, routes = layout.lay_out(dict.fromkeys([*tops, *bottoms], 50))
+    assert [round(top.x - bottom.x) for top, bottom in routes] == [0, 0, 0]
