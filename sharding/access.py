@@ -58,6 +58,7 @@ class Access:
     parallel: tuple[tuple[int, int], ...] = ()  # the same, because a component is an iota
     clamps: bool = True  # or else a window that crosses an edge is dropped
     unique: bool = True
+    onto_zeros: bool = False  # the operand is known to hold 0.0 throughout
 
     @property
     def combiner(self) -> str | None:
@@ -85,6 +86,12 @@ class Access:
         """Whether the order in which duplicates are combined cannot change the result."""
         rounds = self.combiner in ("add", "mul") and jnp.issubdtype(self.dtype, jnp.inexact)
         return self.unique or not rounds
+
+    @property
+    def signs_of_zeros_matter(self) -> bool:
+        """Whether a sum of the updates could give another result if it began at 0.0."""
+        begins_at_zero = self.onto_zeros or self.op == add_rows_p.name
+        return jnp.issubdtype(self.dtype, jnp.inexact) and not begins_at_zero
 
     def standard_layout(self, rows: Layout) -> Layout:
         axes = dict(zip(self.row_dimensions, rows, strict=True))

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from sharding.access import Situation
 from sharding.costs import Cost, cost_of, estimate_for_xla, shared_among
+from sharding.numerics import hazard, is_safe
 from sharding.strategies import BATCHED, NEEDS, Plan, Strategy, plans
 from sharding.topology import Topology
 
@@ -52,9 +53,11 @@ def choose(
     def candidate(plan: Plan | None, cost: Cost) -> Candidate:
         return Candidate(plan, cost.bytes, cost.memory, topology.seconds(cost.transfers, at.sizes))
 
-    ours = [candidate(plan, cost_of(at, plan)) for plan in plans(at)]
-    if not ours:
+    possible = plans(at)
+    if not possible:
         return None
+    ours = [candidate(plan, cost_of(at, plan)) for plan in possible if is_safe(at.access, plan)]
+    unsafe = _hazards(at, possible)
     is_local = not at.access.writes and not any(at.operand) and not min(x.bytes for x in ours)
     measure = None if is_local else measure
     xla_cost = measure(None) if measure else estimate_for_xla(at)
@@ -62,7 +65,10 @@ def choose(
     xla = candidate(None, shared_among(reads, at, alone))
     everything = (*sorted(ours, key=lambda each: each.seconds), xla)
 
-    remaining, reasons, honoured = ours, list[str](), list[Strategy]()
+    reasons = [f"{strategy} is ruled out: {why}" for strategy, why in unsafe.items()]
+    if not ours:
+        return Choice(xla, everything, tuple(reasons))
+    remaining, honoured = ours, list[Strategy]()
     if xla.bytes < alone.bytes:
         reasons.append(f"XLA gathers the operand once for {reads} reads, and each bears its share")
     for strategy in preferred:
@@ -73,7 +79,7 @@ def choose(
         if using := _with_most(remaining, strategy):
             remaining = using
             honoured.append(strategy)
-        elif not honoured:
+        elif not honoured and strategy not in unsafe:
             reasons.append(f"{strategy} does not apply: it needs {NEEDS[strategy]}")
     if honoured or xla_cost is None:
         fitting = [each for each in remaining if each.memory <= topology.memory_budget]
@@ -82,6 +88,12 @@ def choose(
         return Choice(best, everything, (*reasons, reason))
     best, reason = _automatic(at, ours, xla, topology.memory_budget, measure)
     return Choice(best, everything, (*reasons, reason))
+
+
+def _hazards(at: Situation, possible: Sequence[Plan]) -> dict[Strategy, str]:
+    """The strategies that suit the layouts but could change the result, each with the reason."""
+    used = dict.fromkeys(use.strategy for plan in possible for use in plan.uses)
+    return {strategy: why for strategy in used if (why := hazard(at.access, strategy))}
 
 
 def _with_most(candidates: Sequence[Candidate], *strategies: Strategy) -> list[Candidate]:

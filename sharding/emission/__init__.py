@@ -1,5 +1,5 @@
 """A plan as a `shard_map`. Nothing here is differentiated: derivatives come from the original."""
 
-from sharding.emission.boundary import emit
+from sharding.emission.boundary import emit, padded
 
-__all__ = ["emit"]
+__all__ = ["emit", "padded"]

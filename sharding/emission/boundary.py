@@ -22,8 +22,8 @@ def emit(at: Situation, plan: Plan, mesh: Any, params: Params, operands: Sequenc
     access, sizes, rank = at.access, at.sizes, len(at.access.batch)
     operand, indices, updates = arrays(access, params, operands)
     starts, valid = _starts(access, indices)
-    table = _padded(operand, plan.operand, sizes)
-    starts = _padded(starts, (*plan.rows[:rank], ()), sizes, NOWHERE)
+    table = padded(operand, plan.operand, sizes)
+    starts = padded(starts, (*plan.rows[:rank], ()), sizes, NOWHERE)
     device = Device(at, plan)
     specs = to_spec(plan.operand), to_spec(plan.indices), to_spec(plan.rows)
     mapped = functools.partial(jax.shard_map, mesh=mesh, check_vma=False)
@@ -34,7 +34,7 @@ def emit(at: Situation, plan: Plan, mesh: Any, params: Params, operands: Sequenc
         # Along a dimension that is taken whole, the rows are as long as the padded table.
         whole = [() if at in access.addressed else axes for at, axes in enumerate(plan.operand)]
         rows = lax.expand_dims(updates.transpose(order), absent)
-        rows = _padded(rows, (*plan.rows[:rank], *whole), sizes)
+        rows = padded(rows, (*plan.rows[:rank], *whole), sizes)
         table = mapped(device.write, in_specs=specs, out_specs=specs[0])(table, starts, rows)
         return lax.slice(table, (0,) * table.ndim, access.shape)
     rows = mapped(device.read, in_specs=specs[:2], out_specs=specs[2])(table, starts)
@@ -59,7 +59,7 @@ def _starts(access: Access, indices: Array) -> tuple[Array, Array]:
     return jnp.where(valid[..., None], starts, NOWHERE), valid
 
 
-def _padded(array: Array, layout: Layout, sizes: Sizes, filler: int = 0) -> Array:
+def padded(array: Array, layout: Layout, sizes: Sizes, filler: int = 0) -> Array:
     """`shard_map` takes only even splits. XLA pads uneven ones alike, so this moves nothing."""
     pairs = zip(array.shape, layout, strict=True)
     edges = [(0, -size % ways(axes, sizes), 0) for size, axes in pairs]

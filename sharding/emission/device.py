@@ -10,9 +10,12 @@ from jax import Array, lax
 
 from sharding.access import Situation, add_rows_p
 from sharding.costs import cut_dimensions, needs_order
-from sharding.emission.reductions import combined, picked
-from sharding.emission.shard import ELEMENTWISE, NOWHERE, Rows, Shard, Written, identity, only
+from sharding.emission.combiners import applied, identity
+from sharding.emission.headroom import headroom, scaled, scaled_in_place
+from sharding.emission.reductions import combined, picked, summed
+from sharding.emission.shard import NOWHERE, Rows, Shard, Written, only
 from sharding.emission.travel import Ring, Routed
+from sharding.numerics import reordered_sum_axes
 from sharding.strategies import TRAVELLING, Plan, Strategy
 from sharding.topology import ways
 
@@ -36,20 +39,30 @@ class Device:
         shard = Shard(self._access.addressed, self._block(table.shape))
         journey = self._journey(places, owners)
         found = journey.read(shard, table, places) if journey else shard.read(table, places)
-        if not (summed := self._plan.axes(Strategy.TRIVIAL_SLICED_OPERAND)):
+        masked_axes = self._plan.axes(Strategy.TRIVIAL_SLICED_OPERAND)
+        if not masked_axes:
             return self._unflattened(found, starts.shape[:-1])
         mine = lax.expand_dims(places[:, 0] != NOWHERE, range(1, found.ndim))
         found, mine = (self._unflattened(each, starts.shape[:-1]) for each in (found, mine))
         split = [(axis, at) for at, axes in enumerate(self._plan.rows) for axis in axes]
-        scattered = [(axis, at) for axis, at in split if axis in summed]
-        return picked(found, mine, scattered, tuple(a for a in summed if a not in dict(scattered)))
+        scattered = [(axis, at) for axis, at in split if axis in masked_axes]
+        whole = tuple(axis for axis in masked_axes if axis not in dict(scattered))
+        return picked(found, mine, scattered, whole)
 
     def write(self, table: Array, starts: Array, values: Array) -> Array:
         combiner = self._access.combiner or "set"
-        if table.dtype != bool:
+        if table.dtype == bool:
+            table, values = table.astype(np.uint8), values.astype(np.uint8)
+            combiner = _ON_BOOLEANS.get(combiner, combiner)
+            return self._write(combiner, table, starts, values).astype(bool)
+        reordered_axes = reordered_sum_axes(self._access, self._plan)
+        if not reordered_axes:
             return self._write(combiner, table, starts, values)
-        table, values = table.astype(np.uint8), values.astype(np.uint8)
-        return self._write(_ON_BOOLEANS.get(combiner, combiner), table, starts, values).astype(bool)
+        factor = headroom(values, len(self._access.batch), reordered_axes)
+        # A dense update passes over the table anyway, and XLA fuses the scaling into that pass.
+        rescale = scaled if self._dense else scaled_in_place
+        table, values = rescale(table, 1 / factor), scaled(values, 1 / factor)
+        return rescale(self._write(combiner, table, starts, values), factor)
 
     def _write(self, combiner: str, table: Array, starts: Array, values: Array) -> Array:
         access, shape = self._access, list(table.shape)
@@ -75,8 +88,10 @@ class Device:
         split = [(use.axes, use.dimension) for use in uses if use.dimension is not None]
         scattered = [(axis, dimension) for axes, dimension in split for axis in axes]
         whole = tuple(axis for use in uses if use.dimension is None for axis in use.axes)
+        if combiner == "add" and not self._access.signs_of_zeros_matter:
+            return table + summed(update.table, scattered, whole)
         if update.latest is None:
-            return ELEMENTWISE[combiner](table, combined(combiner, update.table, scattered, whole))
+            return applied(combiner, table, combined(combiner, update.table, scattered, whole))
         latest = lax.pmax(update.latest, self._plan.axes(Strategy.INDEX_PASSTHROUGH))
         winners = picked(update.table, update.latest == latest, scattered, whole)
         for axes, dimension in split:

@@ -1,26 +1,32 @@
 """Combining what several devices hold into one array, which may be left split."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from sharding.emission.combiners import ELEMENTWISE, as_bits
+
 Scattered = Sequence[tuple[str, int]]  # mesh axes, each with the dimension that it comes to split
 
-_REDUCTIONS: dict[str, Any] = {"mul": lax.reduce_prod, "min": lax.reduce_min, "max": lax.reduce_max}
+
+def summed(array: Array, scattered: Scattered, whole: tuple[str, ...]) -> Array:
+    """By XLA's own collectives. On CPU, in jaxlib 0.10.2 to 0.12.2, they turn -0.0 into 0.0."""
+    for axis, dimension in scattered:
+        array = lax.psum_scatter(array, axis, scatter_dimension=dimension, tiled=True)
+    return lax.psum(array, whole) if whole else array
 
 
 def combined(combiner: str, array: Array, scattered: Scattered, whole: tuple[str, ...]) -> Array:
-    if combiner == "add":
-        for axis, dimension in scattered:
-            array = lax.psum_scatter(array, axis, scatter_dimension=dimension, tiled=True)
-        return lax.psum(array, whole) if whole else array
+    """Moves as much as `summed`, but does the arithmetic itself, so NaNs and signs are kept."""
 
-    # No collective multiplies, and those for the extremes may lose a NaN. This moves as much.
     def reduce_scatter(array: Array, axis: str, dimension: int) -> Array:
         parts = lax.all_to_all(array[None], axis, dimension + 1, 0, tiled=True)
-        return _REDUCTIONS[combiner](parts, (0,))
+        while len(parts) > 1:  # `lax.reduce` would start a sum from 0.0
+            half = len(parts) // 2
+            pairs = ELEMENTWISE[combiner](parts[:half], parts[half : 2 * half])
+            parts = jnp.concatenate([pairs, parts[2 * half :]])
+        return parts[0]
 
     for axis, dimension in scattered:
         array = reduce_scatter(array, axis, dimension)
@@ -39,6 +45,6 @@ def picked(array: Array, mine: Array, scattered: Scattered, whole: tuple[str, ..
     if jnp.iscomplexobj(array):
         parts = picked(jnp.stack([array.real, array.imag], -1), mine[..., None], scattered, whole)
         return lax.complex(parts[..., 0], parts[..., 1])
-    bits = lax.bitcast_convert_type(array, jnp.dtype(f"uint{8 * array.dtype.itemsize}"))
-    bits = combined("add", jnp.where(mine, bits, jnp.zeros_like(bits)), scattered, whole)
+    bits = as_bits(array)
+    bits = summed(jnp.where(mine, bits, jnp.zeros_like(bits)), scattered, whole)
     return lax.bitcast_convert_type(bits, array.dtype)

@@ -1,23 +1,15 @@
 """Reading and writing one device's part of the operand, given a flat list of places."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-NOWHERE = -1  # as a coordinate: reads give something arbitrary, and writes are dropped
+from sharding.emission.combiners import ELEMENTWISE, SCATTERS, identity
 
-_SCATTERS: dict[str, Any] = {
-    "set": lax.scatter,
-    "add": lax.scatter_add,
-    "mul": lax.scatter_mul,
-    "min": lax.scatter_min,
-    "max": lax.scatter_max,
-}
-ELEMENTWISE: dict[str, Any] = {"add": lax.add, "mul": lax.mul, "min": lax.min, "max": lax.max}
+NOWHERE = -1  # as a coordinate: reads give something arbitrary, and writes are dropped
 
 
 class Rows(NamedTuple):
@@ -39,15 +31,6 @@ def only(condition: Array, places: Array) -> Array:
 
 def where_rows(condition: Array, chosen: Array, otherwise: Array) -> Array:
     return lax.select(lax.broadcast_in_dim(condition, chosen.shape, [0]), chosen, otherwise)
-
-
-def identity(combiner: str, shape: Sequence[int], dtype: Any) -> Array:
-    if combiner not in ("min", "max"):
-        return jnp.full(shape, combiner == "mul", dtype)
-    limits = jnp.finfo(dtype) if jnp.issubdtype(dtype, jnp.floating) else jnp.iinfo(dtype)
-    has_infinity = jnp.issubdtype(dtype, jnp.floating) and np.isinf(np.array(np.inf).astype(dtype))
-    low, high = (-np.inf, np.inf) if has_infinity else (limits.min, limits.max)
-    return jnp.full(shape, np.array(high if combiner == "min" else low, dtype))
 
 
 def sorted_runs(*keys: Array) -> tuple[Array, Array, Array]:
@@ -91,7 +74,7 @@ class Shard:
         wide = np.float32 if rounds and dtype.itemsize < 4 else dtype
         start = identity(self.combiner, (count, *self.block), wide)
         numbers = lax.ScatterDimensionNumbers(self._block_axes, (0,), (0,))
-        values = _SCATTERS[self.combiner](
+        values = SCATTERS[self.combiner](
             start, slots[:, None], rows.values.astype(wide), numbers, mode="drop"
         )
         positions = None if rows.positions is None else largest(rows.positions, slots, count)
@@ -104,7 +87,7 @@ class Shard:
     def _scatter(self, table: Array, places: Array, values: Array) -> Array:
         numbers = lax.ScatterDimensionNumbers(self._block_axes, (), self.addressed)
         if len(places) > 1:
-            return _SCATTERS[self.combiner](table, places, values, numbers, mode="drop")
+            return SCATTERS[self.combiner](table, places, values, numbers, mode="drop")
         # XLA drops a lone row by writing back what it finds at the clamped place, but where
         # `table` is itself a dynamic slice, it may look at the unclamped one.
         inside = jnp.maximum(places, 0)

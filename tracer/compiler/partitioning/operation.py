@@ -11,7 +11,7 @@ from jax.sharding import AxisType, NamedSharding
 from sharding import access, propagation, traffic
 from sharding.access import Access, Situation
 from sharding.costs import Cost
-from sharding.emission import emit
+from sharding.emission import emit, padded
 from sharding.layouts import Layout, local_shape, to_spec
 from sharding.strategies import Plan
 from sharding.topology import transfer_among, ways
@@ -48,6 +48,8 @@ class Operation:
 
         if not is_slice:
             described = replace(described, parallel=_iotas(described, node.inputs[1], site, folder))
+        if described.writes and 0 in self._fixed:
+            described = replace(described, onto_zeros=_is_positive_zero(self._fixed[0]))
         made_here = described.writes and (node.op == "pad" or 0 in self._fixed)
         self.at = Situation(
             described,
@@ -103,6 +105,7 @@ class Operation:
         node, mesh = self._node, self._mesh
         if not (seen := node.outputs[0].type.sharding.mesh).empty:
             mesh = mesh.update(axis_types=seen.axis_types)  # `auto_axes` may have changed them
+        shardings = [NamedSharding(mesh, to_spec(each)) for each in self._layouts]
         free = [at for at in range(len(node.inputs)) if at not in self._fixed]
 
         def alone(*given: jax.Array) -> list[jax.Array]:
@@ -111,13 +114,13 @@ class Operation:
                 value = node.inputs[at]
                 operands[at] = jax.numpy.broadcast_to(np.asarray(known, value.dtype), value.shape)
             ordered = [operands[at] for at in range(len(node.inputs))]
-            if plan:
-                return [self.run(plan, ordered)]
-            if node.op not in access.SLICES:
+            if plan is None and node.op not in access.SLICES:
                 ordered[1] = ordered[1].astype(np.int32)  # XLA's partitioner may abort on others
-            return bind_node(node, ordered)
+            result = self.run(plan, ordered) if plan else bind_node(node, ordered)[0]
+            # JAX cannot return an array that is split unevenly.
+            result = propagation.constrained(result, shardings[-1])
+            return [padded(result, self._layouts[-1], mesh.shape)]
 
-        shardings = [NamedSharding(mesh, to_spec(each)) for each in self._layouts]
         types, inputs = [node.inputs[at].type for at in free], [shardings[at] for at in free]
         with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
             lowered = propagation.staged_with_layouts(alone, types, inputs, shardings[-1:]).lower()
@@ -132,6 +135,10 @@ class Operation:
 
 def held_as(array: jax.Array, mesh: Any, layout: Layout) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, to_spec(layout)))
+
+
+def _is_positive_zero(constant: Any) -> bool:
+    return not any(np.asarray(constant).tobytes())
 
 
 def _iotas(
