@@ -1,10 +1,15 @@
-"""Most of a test's time goes to LLVM, whose optimisations only the long run keeps."""
+"""Most of a test's time goes to LLVM, so its optimisations are off unless they are asked for.
+
+JAX_DISABLE_MOST_OPTIMIZATIONS=0 turns them on, and so does EFFORT.
+"""
 
 import os
 from collections import Counter
 
+pytest_plugins = ["tests.eight_devices"]
+
 if "EFFORT" not in os.environ:
-    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
 
 def pytest_terminal_summary(terminalreporter):

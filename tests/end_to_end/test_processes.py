@@ -1,4 +1,4 @@
-"""What is run as a command: the examples, the benchmark, and eight devices."""
+"""What is run as a command: the examples and the benchmark."""
 
 import gzip
 import json
@@ -13,11 +13,6 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from tests.support import succeed
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.mark.parametrize("name", ["strategies", "planning", "rewrites", "artifacts"])
-def test_on_eight_devices(name):
-    succeed("-m", "pytest", "-q", f"tests/eight_devices/{name}.py", JAX_NUM_CPU_DEVICES="8")
 
 
 def test_the_example_learns():

@@ -21,6 +21,8 @@ from tests.support import (
 )
 from tracer import op, var
 
+pytestmark = [pytest.mark.eight_devices, pytest.mark.slow]
+
 MESH = Mesh(np.array(jax.devices()), ("d",))
 ROWS, WHOLE = NamedSharding(MESH, jax.P("d")), NamedSharding(MESH, jax.P())
 

@@ -6,15 +6,23 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax import lax
-from jax.sharding import AxisType, NamedSharding
+from jax import P, lax
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 import tracer
 from tests.support import assert_same, seeds
 
+pytestmark = [
+    pytest.mark.eight_devices,
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore:.*does not split evenly"),
+]
+
 MESHES = [{"a": 8}, {"a": 2, "b": 4}, {"a": 4, "b": 2}, {"a": 2, "b": 2, "c": 2}]
-DTYPES = [np.float32, np.float32, jnp.bfloat16, np.int32, np.uint8, bool, np.complex64]
-SCATTERS = [lax.scatter, lax.scatter_add, lax.scatter_mul, lax.scatter_min, lax.scatter_max]
+DTYPES = [np.float32, np.float32, np.float32, np.float16, jnp.bfloat16, np.complex64]
+DTYPES += [np.int32, np.int8, np.uint8, bool]
+ARITHMETIC = [lax.scatter_add, lax.scatter_add, lax.scatter_sub, lax.scatter_mul]
+EXTREMA = [lax.scatter_min, lax.scatter_max]
 STRATEGIES = [
     *("explicit_batch", "index_parallel", "operand_passthrough", "trivial_sliced_operand"),
     *("index_passthrough", "routed", "ring", "sparse_exchange", "auto"),
@@ -29,14 +37,16 @@ class Case:
     """A gather or scatter whose operand has the dimensions paired, indexed, windowed and whole."""
 
     def __init__(self, seed, strategy, writes):
+        self.seed = seed
         self.random = random = np.random.default_rng([seed, STRATEGIES.index(strategy), writes])
         sizes = self.pick(MESHES)
         self.explicit = random.random() < 0.25
         types = (AxisType.Explicit if self.explicit else AxisType.Auto,) * len(sizes)
         self.mesh = jax.make_mesh(tuple(sizes.values()), tuple(sizes), types)
         self.writes, self.dtype = writes, self.pick(DTYPES)
-        usable = SCATTERS[: {bool: 1, np.complex64: 3}.get(self.dtype, 5)]
-        self.scatter = self.pick(usable + SCATTERS[3:] * (self.dtype is bool))
+        usable = {bool: EXTREMA, np.complex64: ARITHMETIC}.get(self.dtype, ARITHMETIC + EXTREMA)
+        self.scatter = self.pick([lax.scatter, *usable])
+        self.uneven_share = 0 if self.explicit else self.pick([0.2, 0.8])
         # XLA's own partitioner may abort on indices of other types than int32.
         self.index_dtype = self.pick(
             [np.int32, np.uint32, np.int8][: 1 + 2 * applies(strategy, writes)]
@@ -60,12 +70,17 @@ class Case:
         self.indexed = tuple(map(int, random.permutation(self.having("indexed", "windowed"))))
         self.rows_shape = (*self.batch, *(self.window[each] for each in self.kept))
         self.specs = self.layouts(strategy)
+        can_be_unique = writes and self.mode == "fill" and "windowed" not in self.roles
+        self.unique = bool(can_be_unique and random.random() < 0.6)
+        self.onto_zeros = writes and random.random() < 0.15
+        self.by_rules = not self.explicit and random.random() < 0.4
 
     def pick(self, options):
         return options[self.random.integers(len(options))]
 
     def size(self, even):
-        return even if self.explicit or self.random.random() < 0.7 else even + self.pick([-3, 1, 5])
+        is_uneven = self.random.random() < self.uneven_share
+        return even + self.pick([-3, -2, 1, 2, 4, 5]) if is_uneven else even
 
     def having(self, *roles):
         return tuple(at for at, role in enumerate(self.roles) if role in roles)
@@ -87,18 +102,35 @@ class Case:
             for spec, shape in zip(specs, shapes, strict=True):
                 at = self.random.integers(len(spec))
                 if self.random.random() < 0.6 and (shape[at] % 8 == 0 or not self.explicit):
-                    spec[at].append(axis)
-        return [jax.P(*(tuple(axes) or None for axes in spec)) for spec in specs]
+                    spec[at].insert(self.random.integers(len(spec[at]) + 1), axis)
+        return [P(*(tuple(axes) or None for axes in spec)) for spec in specs]
 
-    def values(self, shape):
-        """Small whole numbers, so that sums and products are exact in any order."""
-        drawn = self.random.integers(-1, 2 if self.scatter is lax.scatter_mul else 3, shape)
-        if self.dtype is np.float32:
-            odd = self.random.choice([np.nan, np.inf, -0.0], shape)
-            drawn = np.where(self.random.random(shape) < 0.02, odd, drawn)
-        return (drawn > 0 if self.dtype is bool else drawn).astype(self.dtype)
+    def values(self, shape, kind):
+        """Sums of floats of one kind are exact in any order, unless they overflow."""
+        if self.dtype is bool:
+            return self.random.random(shape) < 0.5
+        if self.dtype is np.complex64:
+            parts = self.floats((*shape, 2), kind, np.float32)
+            return parts.view(np.complex64)[..., 0]
+        if jnp.issubdtype(self.dtype, jnp.floating):
+            return self.floats(shape, kind, self.dtype)
+        limits = np.iinfo(self.dtype)
+        wrapping = [limits.min, limits.max, limits.max - 2, 3]
+        choices = wrapping if kind == "extreme" else [-1, 0, 1, 2]
+        return self.random.choice(choices, shape).astype(self.dtype)
 
-    def arguments(self):
+    def floats(self, shape, kind, dtype):
+        large = 2.0 ** (jnp.finfo(dtype).maxexp - 1)
+        choices = {
+            "small": [-1, 0, 1, 1, 2, -2] * 8 + [np.nan, np.inf, -np.inf],
+            "zeros": [-0.0] * 8 + [0.0, 1, -1],
+            "extreme": [large, -large, 0],
+        }[kind]
+        if kind == "extreme" and self.scatter is lax.scatter_mul:
+            choices += [4 / large] * 2
+        return self.random.choice(choices, shape).astype(dtype)
+
+    def arguments(self, kind):
         count = math.prod(self.batch)
         draw = self.pick(
             [
@@ -108,9 +140,11 @@ class Case:
                 lambda size: np.full(count, size // 2),
             ]
         )
+        if self.unique:
+            draw = lambda size: self.random.permutation(max(size, count))[:count]  # noqa: E731
         indices = np.stack([draw(self.shape[each]) for each in self.indexed], -1)
         indices = indices.reshape(*self.batch, -1).astype(self.index_dtype)
-        return self.values(self.shape), indices, self.values(self.rows_shape)
+        return self.values(self.shape, kind), indices, self.values(self.rows_shape, kind)
 
     def access(self, operand, indices, updates):
         paired, components = self.having("paired"), self.indexed
@@ -123,7 +157,9 @@ class Case:
         numbers = (offsets, collapsed, components, *declared)
         if self.writes:
             numbers = lax.ScatterDimensionNumbers(*numbers)
-            return self.scatter(operand, indices, updates, numbers, mode=self.mode)
+            operand = jnp.zeros(self.shape, self.dtype) if self.onto_zeros else operand
+            options = {"mode": self.mode, "unique_indices": self.unique}
+            return self.scatter(operand, indices, updates, numbers, **options)
         numbers = lax.GatherDimensionNumbers(*numbers)
         return lax.gather(operand, indices, numbers, self.window, mode=self.mode)
 
@@ -139,43 +175,96 @@ class Case:
 
         return held(self.access(*map(held, arrays, self.specs)), wanted)
 
+    def compiled(self, strategy, **options):
+        """Partition rules place only the arguments, and leave the result's layout to XLA."""
+        rules = dict(zip(("operand", "indices", "updates"), self.specs, strict=True))
+        fn, rules = (self.access, rules) if self.by_rules else (self.on_the_mesh, None)
+        config = tracer.SpmdConfig(self.mesh, rules, gather=strategy, scatter=strategy)
+        numerics = "strict" if self.unique else "relaxed"
+        return tracer.compile(fn, spmd=config, numerics=numerics, **options)
 
-def checked_strategies(seed, strategy, writes):
+
+def assert_same_numbers(found, expected, may_heal, message):
+    """Zeros are compared by their signs. With `may_heal`, an overflow may vanish."""
+    assert found.dtype == expected.dtype
+    for part in (np.real, np.imag):
+        ours, theirs = (part(each.astype(complex)) for each in (found, expected))
+        if may_heal:
+            ours = np.where(np.isinf(theirs), theirs, ours)
+        np.testing.assert_array_equal(ours, theirs, message)
+        zeros = theirs == 0
+        np.testing.assert_array_equal(np.signbit(ours[zeros]), np.signbit(theirs[zeros]), message)
+
+
+def checked_strategies(case, strategy):
     """Compare one case with a single device, and return the strategies that it took."""
-    case = Case(seed, strategy, writes)
-    config = tracer.SpmdConfig(case.mesh, gather=strategy, scatter=strategy)
-    step = tracer.compile(case.on_the_mesh, spmd=config)
-    for _ in range(2):
-        arguments = case.arguments()
-        expected = np.asarray(jax.jit(case.access)(*arguments))
-        found = np.asarray(step(*arguments))
-        np.testing.assert_equal(found.dtype, expected.dtype)
-        np.testing.assert_array_equal(*(x.astype(complex) for x in (found, expected)), seed)
-    return [each.strategy for each in tracer.explain(step, *arguments).sites]
+    step = case.compiled(strategy)
+    used = [each.strategy for each in tracer.explain(step, *case.arguments("small")).sites]
+    is_sum = case.writes and case.scatter in (lax.scatter_add, lax.scatter_sub)
+    # XLA's own methods lose signs and overflow, so a site that is left to it must only match it.
+    reference = jax.jit(case.access)
+    if set(used) <= {"xla"}:
+        reference = case.compiled(strategy, disable_rewrites=["partition"])
+    for kind in ("small", "zeros", "extreme") * 2:
+        arguments = case.arguments(kind)
+        found, expected = (np.asarray(each(*arguments)) for each in (step, reference))
+        may_heal = is_sum and kind == "extreme"
+        assert_same_numbers(found, expected, may_heal, f"seed {case.seed}, {kind} values")
+    return used
 
 
 @pytest.mark.parametrize("writes", [False, True], ids=["gather", "scatter"])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_the_result_is_that_of_one_device(strategy, writes):
-    used = [each for seed in seeds(3) for each in checked_strategies(seed, strategy, writes)]
+    cases = [Case(seed, strategy, writes) for seed in seeds(5 if writes else 3)]
+    used = [each for case in cases for each in checked_strategies(case, strategy)]
     assert any(strategy in each for each in used) == applies(strategy, writes)
 
 
-RARE = {
-    "a lone row is dropped from a slice": (7, "ring", True),
-    "a whole dimension is padded": (16, "routed", True),
-    "a window is split more ways than it is long": (37, "auto", True),
-    "XLA cannot compile its own plan": (14, "operand_passthrough", False),
-}
+def rare_case(mesh, roles, shape, batch, window, specs, **others):
+    """A case that a random draw once found, written out so that it outlives the generator."""
+    case = Case(0, "auto", writes="scatter" in others)
+    vars(case).update(roles=roles.split(), shape=shape, batch=batch, window=window, specs=specs)
+    vars(case).update(dtype=np.int32, mode="clip", pairing=None, explicit=False, unique=False)
+    vars(case).update(onto_zeros=False, by_rules=False, **others)
+    case.mesh = Mesh(np.reshape(jax.devices(), list(mesh.values())), tuple(mesh))
+    case.kept, case.indexed = case.having("windowed", "whole"), case.having("indexed", "windowed")
+    case.rows_shape = (*batch, *(window[each] for each in case.kept))
+    return case
 
 
-@pytest.mark.parametrize("name", RARE)
-def test_rare_cases(name):
-    assert checked_strategies(*RARE[name])
+def test_a_lone_row_is_dropped_from_a_slice():
+    shapes = (16, 8, 8, 8), (8,), (1, 8, 1, 3)
+    roles, specs = "indexed whole paired windowed", [P("a"), P(), P()]
+    case = rare_case({"a": 8}, roles, *shapes, specs, scatter=lax.scatter_mul, pairing="iota")
+    assert checked_strategies(case, "ring") == ["ring"]
 
 
-MESH = jax.make_mesh((8,), ("x",), (AxisType.Auto,))
-ROWS, WHOLE = NamedSharding(MESH, jax.P("x")), NamedSharding(MESH, jax.P())
+def test_a_whole_dimension_is_padded():
+    shapes = (13, 21), (25, 3), (13, 1)
+    specs = [P("c", ("a", "b")), P(("a", "b")), P("a", "c")]
+    mesh = {"a": 2, "b": 2, "c": 2}
+    case = rare_case(mesh, "whole indexed", *shapes, specs, scatter=lax.scatter_min)
+    assert checked_strategies(case, "routed") == ["index_passthrough+routed"]
+
+
+def test_a_window_is_split_more_ways_than_it_is_long():
+    shapes = (8, 17, 5), (8,), (1, 1, 2)
+    roles, specs = "paired indexed windowed", [P(None, ("a", "b")), P(("a", "b")), P("a", "b")]
+    others = {"scatter": lax.scatter, "pairing": "declared", "dtype": np.complex64}
+    assert checked_strategies(rare_case({"a": 2, "b": 4}, roles, *shapes, specs, **others), "auto")
+
+
+def test_xla_cannot_compile_its_own_plan():
+    shapes = (16, 8), (25, 1), (1, 8)
+    specs = [P(None, "b"), P(None, "a"), P("a")]
+    others = {"dtype": np.uint8, "index_dtype": np.uint32}
+    case = rare_case({"a": 4, "b": 2}, "indexed whole", *shapes, specs, **others)
+    assert "operand_passthrough" in checked_strategies(case, "operand_passthrough")[0]
+
+
+MESH = Mesh(jax.devices(), ("x",))
+ROWS, WHOLE = NamedSharding(MESH, P("x")), NamedSharding(MESH, P())
 SLICES = {
     "static read": lambda t, u, at: t[5:8],
     "static write": lambda t, u, at: t.at[5:8].set(u),

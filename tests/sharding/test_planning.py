@@ -9,14 +9,16 @@ import numpy as np
 import pytest
 from absl.testing import flagsaver
 from jax import P, lax
-from jax.sharding import AxisType, NamedSharding
+from jax.sharding import AxisType, Mesh, NamedSharding
 
 import tracer
 from tests.support import assert_same, fired, lookup_step, normal
 from tracer import SpmdConfig
 from tracer.compiler.partitioning.operation import Operation
 
-MESH = jax.make_mesh((8,), ("x",), (AxisType.Auto,))
+pytestmark = [pytest.mark.eight_devices, pytest.mark.slow]
+
+MESH = Mesh(jax.devices(), ("x",))
 BY_ROWS = {"table": P("x"), "ids": P("x")}
 TABLE = np.asarray(normal(32_768, 32))
 IDS = np.random.default_rng(0).integers(-5, 32_800, 4096, np.int32)
@@ -165,7 +167,7 @@ def test_preferences_by_site():
         return first, second, table[ids + 2]
 
     line = inspect.getsourcelines(three)[1] + 1
-    by_site = {"*": "trivial_sliced_operand", f"planning.py:{line}": "ring", "tow.r": "xla"}
+    by_site = {"*": "trivial_sliced_operand", f"test_planning.py:{line}": "ring", "tow.r": "xla"}
     found = strategies(on_rows(three, gather=by_site), TABLE, IDS)
     assert [each for _, each in found] == ["ring", "xla", "trivial_sliced_operand"]
 
@@ -227,15 +229,16 @@ def test_a_fault_in_a_strategy_leaves_the_program_to_xla(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "other",
+    "make_mesh",
     [
-        jax.make_mesh((2, 4), ("a", "b"), (AxisType.Auto,) * 2),
-        jax.make_mesh((8,), ("x",), (AxisType.Explicit,)),
-        jax.sharding.Mesh(MESH.devices[::-1], ("x",)),
+        lambda: jax.make_mesh((2, 4), ("a", "b"), (AxisType.Auto,) * 2),
+        lambda: jax.make_mesh((8,), ("x",), (AxisType.Explicit,)),
+        lambda: Mesh(MESH.devices[::-1], ("x",)),
     ],
     ids=["axes", "types", "order"],
 )
-def test_an_argument_on_another_mesh_is_moved(other):
+def test_an_argument_on_another_mesh_is_moved(make_mesh):
+    other = make_mesh()
     step = on_rows(lambda table, ids, scale: table[ids] * scale, gather="trivial_sliced_operand")
     scale = jax.device_put(TABLE[0], NamedSharding(other, P(other.axis_names[0])))
     assert strategies(step, TABLE, IDS, scale) == [("gather", "trivial_sliced_operand")]

@@ -10,6 +10,8 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 import tracer
 from tests.support import normal
 
+pytestmark = pytest.mark.eight_devices
+
 TABLE, IDS = np.asarray(normal(8192, 32)), np.arange(4096, dtype=np.int32) * 7919 % 8192
 
 
