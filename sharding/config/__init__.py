@@ -1,5 +1,6 @@
 """`SpmdConfig`, the flags and files that fill it in, and the start-up that they ask for."""
 
+from sharding.config.files import presets
 from sharding.config.spmd import (
     Source,
     SpmdConfig,
@@ -7,7 +8,6 @@ from sharding.config.spmd import (
     _Setting,
     configured_by_flags,
     merged,
-    presets,
     without_cpu_devices,
     without_flags_placing,
 )

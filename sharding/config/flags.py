@@ -39,7 +39,9 @@ _HOSTS = {
 
 def given() -> dict[str, Any]:
     """The settings that flags give, as text."""
-    return {key: ";".join(x) if isinstance(x, list) else x for key, x in _read(_SETTINGS).items()}
+    values = _read(_SETTINGS)
+    repeated = {key: ";".join(each) for key, each in values.items() if isinstance(each, list)}
+    return values | repeated
 
 
 def hosts() -> dict[str, Any]:

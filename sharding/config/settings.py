@@ -21,8 +21,13 @@ MeshSetting = Mesh | AbstractMesh | tuple[tuple[str, int], ...]
 Preferences = tuple[tuple[str | None, tuple[Strategy, ...]], ...]  # by site; None for all others
 
 REST = -1  # as the size of a mesh axis: all the devices that the others leave
+MAX_DEVICES = 2**20
+MAX_AXES = 32
+MAX_NESTING = 8
+MAX_TEXT_LENGTH = 10_000  # of one regex, shape or layout
+
 _WHOLE = ("", "-", "_", "none", "null")
-_SIZE = r"\s*(?:\d+|\*|None)\s*"
+_SIZE = r"\s*+(?:\d++|\*|None)\s*+"
 _SHAPE = re.compile(rf"{_SIZE}(?:x{_SIZE})+|[(\[]{_SIZE}(?:,{_SIZE})*,?\s*[)\]]")
 
 
@@ -46,16 +51,30 @@ class PartitionRule:
 
 def unknown(kind: str, name: Any, known: Iterable[str]) -> ValueError:
     known = list(known)
-    near = difflib.get_close_matches(str(name), known, n=1)
+    near = difflib.get_close_matches(str(name)[:200], known, n=1)
     hint = f" Did you mean {near[0]!r}?" if near else ""
     return ValueError(f"unknown {kind} {name!r}.{hint} There are: {', '.join(known)}.")
+
+
+def check_nesting(given: Any, depth: int = 0) -> None:
+    """An error quotes the value at fault, which it cannot do for a very deep one."""
+    if depth > MAX_NESTING:
+        raise ValueError(f"lists and tables may be nested at most {MAX_NESTING} deep.")
+    if isinstance(given, Mapping):
+        given = list(given.values())
+    if isinstance(given, list | tuple):
+        for each in given:
+            check_nesting(each, depth + 1)
 
 
 def parse_mesh(given: Any) -> MeshSetting:
     if isinstance(given, Mesh | AbstractMesh):
         return given
     axes: list[tuple[str, int]] = []
-    for name, size in _pairs(given, ",", "data=2,model=4"):
+    pairs = _pairs(given, ",", "data=2,model=4")
+    if len(pairs) > MAX_AXES:
+        raise ValueError(f"a mesh may have at most {MAX_AXES} axes, not {len(pairs)}.")
+    for name, size in pairs:
         if not (isinstance(name, str) and name.isidentifier()) or name in dict(axes):
             raise ValueError(f"each axis needs a plain name of its own, not {name!r}.")
         if name.lower() in _WHOLE:
@@ -67,6 +86,8 @@ def parse_mesh(given: Any) -> MeshSetting:
         axes.append((name, int(size)))
     if not axes or [size for _, size in axes].count(REST) > 1:
         raise ValueError("a mesh needs at least one axis, and at most one of size -1.")
+    if math.prod(size for _, size in axes if size != REST) > MAX_DEVICES:
+        raise ValueError(f"a mesh may have at most {MAX_DEVICES} devices.")
     return tuple(axes)
 
 
@@ -100,15 +121,17 @@ def parse_topology(given: Any) -> Topology:
     shared = {key: each for key, each in given.items() if key in vars(Link())}
     default, budget, links = _link(shared, Link()), Topology.memory_budget, []
     for key, each in given.items():
+        if key in shared:
+            continue
         if key == "memory_budget":
             budget = _positive(key, each, "bytes")
-        elif key not in shared and (isinstance(each, Mapping) or str(each).lower() in LINK_KINDS):
-            links.append(
-                (key, _link(each if isinstance(each, Mapping) else {"kind": each}, default))
-            )
-        elif key not in shared and isinstance(each, str):
+        elif isinstance(each, Mapping):
+            links.append((key, _link(each, default)))
+        elif str(each).lower() in LINK_KINDS:
+            links.append((key, _link({"kind": each}, default)))
+        elif isinstance(each, str):
             raise unknown(f"kind of link for {key}:", each, LINK_KINDS)
-        elif key not in shared:
+        else:
             raise unknown("key", key, [*vars(default), "memory_budget"])
     return Topology(tuple(links), default, budget)
 
@@ -133,20 +156,29 @@ def _pairs(given: Any, separator: str, example: str) -> list[tuple[Any, Any]]:
     return pairs
 
 
+def _check_length(text: Any) -> None:
+    if isinstance(text, str) and len(text) > MAX_TEXT_LENGTH:
+        raise ValueError(f"{text[:40]!r}... is too long: at most {MAX_TEXT_LENGTH} characters.")
+
+
 def _regex(text: Any) -> str:
     text = getattr(text, "pattern", text)
+    _check_length(text)
     if isinstance(text, str) and re.search(r"(?<![?<\\])=", text):  # not a lookaround, or escaped
         raise ValueError(
             f"{text!r} looks like several rules in one. Repeat the flag, or put ';' between them."
         )
     try:
         re.compile(text)
-    except (re.error, TypeError) as error:
+    except (re.error, TypeError, OverflowError) as error:
         raise ValueError(f"{text!r} is not a regular expression: {error}.") from None
+    except RecursionError:
+        raise ValueError(f"the regular expression {text!r} is nested too deeply.") from None
     return text
 
 
 def _selector(key: Any) -> str | tuple[int | None, ...]:
+    _check_length(key)
     if isinstance(key, str) and _SHAPE.fullmatch(key):
         return tuple(
             int(each) if each.isdigit() else None for each in re.findall(r"\d+|\*|None", key)
@@ -158,9 +190,11 @@ def _selector(key: Any) -> str | tuple[int | None, ...]:
 
 def _layout(given: Any) -> Layout:
     if isinstance(given, str):
+        _check_length(given)
         bare = re.sub(r"""['"\s]""", "", given)
         bare = re.sub(r"^(?:P|PartitionSpec)?[(\[](.*)[)\]]$", r"\1", bare)
-        given = re.sub(r"\((.*?),?\)", lambda group: group[1].replace(",", "+"), bare).split(",")
+        joined = re.sub(r"\(([^()]*?),?\)", lambda group: group[1].replace(",", "+"), bare)
+        given = joined.split(",")
     if not isinstance(given, list | tuple | jax.P | None):
         raise ValueError(f"a layout is a PartitionSpec, a list or text, not {given!r}.")
     layout = []
@@ -189,8 +223,8 @@ def _strategies(given: Any) -> tuple[Strategy, ...]:
 
 def _link(given: Mapping[str, Any], default: Link) -> Link:
     known = [each.name for each in fields(Link)]
-    for key in given.keys() - set(known):
-        raise unknown("key", key, known)
+    if strays := [key for key in given if key not in known]:
+        raise unknown("key", strays[0], known)
     kind = str(given.get("kind", default.kind)).lower()
     if kind not in LINK_KINDS:
         raise unknown("kind of link", kind, LINK_KINDS)
@@ -201,6 +235,10 @@ def _link(given: Mapping[str, Any], default: Link) -> Link:
 
 def _positive(key: str, given: Any, unit: str) -> float:
     is_number = isinstance(given, int | float) and not isinstance(given, bool)
-    if not (is_number and (0 < given <= math.inf or (given == 0 and key == "latency"))):
+    may_be_zero = key == "latency"
+    if not (is_number and (given > 0 or (given == 0 and may_be_zero))):
         raise ValueError(f"{key} must be a positive number of {unit}, not {given!r}.")
-    return float(given)
+    try:
+        return float(given)
+    except OverflowError:
+        raise ValueError(f"{key} is too large a number of {unit}. For no limit, use inf.") from None

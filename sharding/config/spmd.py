@@ -1,20 +1,20 @@
 """`SpmdConfig`: its settings, where each came from, and which source wins."""
 
+import contextlib
 import enum
 import os
 import re
-import tomllib
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from sharding.config import flags, settings
+from sharding.config import files, flags, settings
 from sharding.config.settings import MeshSetting, PartitionRule, unknown
 from sharding.strategies import Strategy
 from sharding.topology import Topology
 
-MAX_FILE_BYTES = 2**20
+_MAX_MESSAGE_LENGTH = 500
 
 _PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "mesh": settings.parse_mesh,
@@ -24,8 +24,6 @@ _PARSERS: Mapping[str, Callable[[Any], Any]] = {
     "topology": settings.parse_topology,
     "cpu_devices": settings.parse_count,
 }
-_PACKAGE = Path(__file__).parent.parent
-_PRESETS = _PACKAGE / "configs" if (_PACKAGE / "configs").is_dir() else _PACKAGE.parent / "configs"
 
 
 class Source(enum.IntEnum):
@@ -92,11 +90,13 @@ class SpmdConfig:
         return f"SpmdConfig({', '.join(listed)})"
 
     def _key(self) -> tuple[Any, ...]:
-        return tuple(self._settings[key][:2] if key in self._settings else None for key in _PARSERS)
+        found = map(self._settings.get, _PARSERS)
+        return tuple(None if each is None else (each.value, each.source) for each in found)
 
     def _check_own_axes(self) -> None:
-        if (names := View(self).axis_names) is not None:
-            View(self).check_axes(names)
+        view = View(self)
+        if view.axis_names is not None:
+            view.check_axes(view.axis_names)
 
 
 class View:
@@ -122,14 +122,7 @@ class View:
         self, writes: bool, path: str = "", line: int = 0, scope: str = ""
     ) -> tuple[Strategy, ...]:
         for site, strategies in self._get("scatter" if writes else "gather", ()):
-            if site is None:
-                return strategies
-            if re.fullmatch(r".+:\d+", site):
-                if f"/{Path(path).as_posix()}:{line}".endswith(
-                    "/" + site.removeprefix("./").lstrip("/")
-                ):
-                    return strategies
-            elif re.search(site, scope):
+            if site is None or _names_site(site, path, line, scope):
                 return strategies
         return ()
 
@@ -144,8 +137,12 @@ class View:
         return self._settings[key].value if key in self._settings else default
 
 
-def presets() -> list[str]:
-    return sorted(each.stem for each in _PRESETS.glob("*.toml"))
+def _names_site(site: str, path: str, line: int, scope: str) -> bool:
+    """`site` is the end of a path with a line number, or else a regex on the named scope."""
+    if not re.fullmatch(r".+:\d+", site):
+        return bool(re.search(site, scope))
+    ending = site.removeprefix("./").lstrip("/")
+    return f"/{Path(path).as_posix()}:{line}".endswith(f"/{ending}")
 
 
 def configured_by_flags() -> SpmdConfig | None:
@@ -217,10 +214,9 @@ def _parse(
     for key, written in given.items():
         if written is None:
             continue
-        try:
+        with _errors_from(origin(key)):
+            settings.check_nesting(written)
             value = _PARSERS[key](written)
-        except ValueError as error:
-            raise ValueError(f"{origin(key)}: {error}") from None
         if key == "partition":
             from_flags = source in (Source.FLAG, Source.FILE_IN_A_FLAG)
             value = tuple(
@@ -231,23 +227,23 @@ def _parse(
 
 
 def _read(name: str | os.PathLike[str], source: Source) -> SpmdConfig:
-    path = Path(os.path.expanduser(name))  # unlike `Path.expanduser`, it never raises
     title = f"--spmd_config={name}" if source is Source.FILE_IN_A_FLAG else str(name)
-    if not path.is_file():
-        preset = re.sub(r"^configs/|\.toml$", "", str(name)).lower().replace("-", "_")
-        if preset not in presets():
-            raise ValueError(
-                f"{title}: no such file, and an {unknown('preset', str(name), presets())}"
-            )
-        path = _PRESETS / f"{preset}.toml"
-    if path.stat().st_size > MAX_FILE_BYTES:
-        raise ValueError(f"{title}: a config file may hold at most {MAX_FILE_BYTES} bytes.")
-    try:
-        table = tomllib.loads(path.read_text("utf-8-sig"))
-    except (OSError, UnicodeError, tomllib.TOMLDecodeError, RecursionError) as error:
-        raise ValueError(f"{title}: cannot read it as TOML in UTF-8: {error}") from None
-    for key in sorted(table.keys() - _PARSERS.keys()):
-        raise ValueError(f"{title}: {unknown('key', key, _PARSERS)}")
+    with _errors_from(title):
+        table = files.read_table(name)
+        if strays := table.keys() - _PARSERS.keys():
+            raise unknown("key", min(strays), _PARSERS)
     config = _of(_parse(table, source, lambda key: f"{title}, key {key}"))
     config._check_own_axes()
     return config
+
+
+@contextlib.contextmanager
+def _errors_from(origin: str) -> Iterator[None]:
+    """Says where a bad value came from, and cuts the middle out of a message that quotes much."""
+    try:
+        yield
+    except ValueError as error:
+        message, half = str(error), _MAX_MESSAGE_LENGTH // 2
+        if len(message) > _MAX_MESSAGE_LENGTH:
+            message = f"{message[:half]} ... {message[-half:]}"
+        raise ValueError(f"{origin}: {message}") from None

@@ -10,6 +10,7 @@ import jax
 from absl import app
 
 from sharding.config import flags
+from sharding.config.settings import MAX_DEVICES
 from sharding.config.spmd import SpmdConfig, View, configured_by_flags
 
 _TOO_LATE = (
@@ -40,16 +41,20 @@ def start(config: SpmdConfig | None) -> None:
 
 def _joining_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
     detects = given.get("detect_cluster")
-    address, count, number = map(
-        given.get, needed := ("coordinator", "num_processes", "process_id")
-    )
-    if not detects and (missing := [f"--spmd_{each}" for each in needed if each not in given]):
+    needed = ("coordinator", "num_processes", "process_id")
+    address, count, number = map(given.get, needed)
+    missing = [f"--spmd_{each}" for each in needed if each not in given]
+    if missing and not detects:
         raise ValueError(
             f"Several hosts also need {' and '.join(missing)}, or --spmd_detect_cluster."
         )
     port = re.fullmatch(r"[^/\s]+:([0-9]{1,5})", address or "")
     if address and not (port and 0 < int(port[1]) < 2**16):
         raise ValueError(f"--spmd_coordinator: expected host:port, not {address!r}.")
+    if count is not None and not 0 < count <= MAX_DEVICES:
+        raise ValueError(f"--spmd_num_processes: expected 1 to {MAX_DEVICES}, not {count}.")
+    if number is not None and not 0 <= number < MAX_DEVICES:
+        raise ValueError(f"--spmd_process_id: expected 0 to {MAX_DEVICES - 1}, not {number}.")
     if count is not None and number is not None and not 0 <= number < count:
         raise ValueError(
             f"--spmd_process_id: {number} is not among --spmd_num_processes={count}, "

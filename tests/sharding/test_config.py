@@ -2,6 +2,7 @@
 
 import pickle
 import re
+import tracemalloc
 
 import numpy as np
 import pytest
@@ -10,6 +11,7 @@ from jax import P
 
 import tracer
 from sharding.config import View, merged, presets
+from sharding.config.startup import start
 from tests.support import ROOT
 from tracer import SpmdConfig
 
@@ -131,6 +133,11 @@ def test_a_config_pickles():
     assert pickle.loads(pickle.dumps(IN_CODE)) == IN_CODE
 
 
+def test_a_pickle_of_the_first_release_opens():
+    stored = pickle.loads((ROOT / "tests/fixtures/config.v0.1.0.pickle").read_bytes())
+    assert stored == SpmdConfig({"x": 2}, {"t": P("x")}, gather="ring", topology={"x": "ring"})
+
+
 @pytest.mark.parametrize(
     ("text", "message"),
     [
@@ -157,6 +164,47 @@ def test_a_bad_file_is_named(file, text, message):
         SpmdConfig.from_file(file(text))
 
 
+DOTS = ".a" * 3000
+EXCESSIVE = {
+    "repeat": ('partition."t{77777777777777}" = "x"', "repetition number is too large"),
+    "groups": (f'gather."{"(" * 3000}" = "ring"', "nested too deeply"),
+    "regex": (f'partition."{"t?" * 6000}" = "x"', "at most 10000 characters"),
+    "layout": (f'partition.t = "{"(" * 50_000}"', "at most 10000 characters"),
+    "name": (f'gather = "{"ring" * 50_000}"', "unknown strategy"),
+    "latency": ("topology.latency = 1" + "0" * 310, "latency is too large"),
+    "budget": ("topology.memory_budget = 0x" + "f" * 300, "memory_budget is too large"),
+    "digits": ("\nmesh.x = " + "7" * 500_000, "line 2: a number or a bare key may have at most"),
+    "dotted key": (f"a{DOTS} = 1", "line 1: a dotted key may have at most 8 parts"),
+    "dotted header": (f"[a{DOTS}]", "at most 8 parts"),
+    "quoted parts": ("a" + """ . "#'" . '"'""" * 2000 + " = 1", "at most 8 parts"),
+    "after a string": (f'x = """\n"\'\\""""""\na{DOTS} = 1', "line 3: a dotted key"),
+    "tables": ("".join(f"[t{n}.a.a.a]\n" for n in range(20_000)), "at most 20000 keys"),
+    "depth": ("gather = " + "{a.a.a.a.a.a = " * 200 + "1" + "}" * 200, "nested at most 8 deep"),
+    "axes": ("[mesh]\n" + "".join(f"a{n} = 1\n" for n in range(33)), "at most 32 axes"),
+    "devices": ("mesh = {x = 99999, y = 99999}", "at most 1048576 devices"),
+}
+
+
+@pytest.mark.parametrize("name", EXCESSIVE)
+def test_an_excessive_file_is_refused_briefly_and_cheaply(file, name):
+    text, message = EXCESSIVE[name]
+    path = file(text)
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match=rf"my\.toml.*{re.escape(message)}") as caught:
+            SpmdConfig.from_file(path)
+        _, peak = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert peak < 8 * 2**20
+    assert len(str(caught.value)) < 1000
+
+
+def test_many_rules_and_dots_in_strings_and_comments_are_within_the_limits(file):
+    rules = "".join(f"'layer{n}{'.a' * 9}' = ['x']  # {'.b' * 9}\n" for n in range(3000))
+    assert len(View(SpmdConfig.from_file(file(f"[partition]\n{rules}"))).partition) == 3000
+
+
 def test_a_file_in_another_encoding(file):
     with pytest.raises(ValueError, match=r"my\.toml.*UTF-8"):
         SpmdConfig.from_file(file(TOML, "utf-16"))
@@ -174,9 +222,22 @@ def test_a_file_in_another_encoding(file):
         ("--spmd_config=~no-such-user/my.toml", "no such file"),
         ("--spmd_config=tpu_v5", "Did you mean 'tpu_v5p'?"),
         ("--spmd_cpu_devices=0", "from 1 to 1024"),
+        ("--spmd_partition=t{77777777777777}=x", "repetition number is too large"),
+        ("--spmd_mesh=x=999999999", "at most 1048576 devices"),
+        pytest.param(f"--spmd_scatter={'(' * 3000}=ring", "nested too deeply", id="groups"),
+        pytest.param(f"--spmd_config={'long' * 2000}", "no such file", id="long name"),
     ],
 )
 def test_a_bad_flag_is_named(set_flags, flag, message):
     set_flags(flag)
     with pytest.raises(ValueError, match=f"{flag.split('=')[0]}.*{re.escape(message)}"):
         SpmdConfig.from_flags()
+
+
+@pytest.mark.parametrize("flag", ["--spmd_num_processes", "--spmd_process_id"])
+def test_a_number_of_processes_out_of_range_is_named(set_flags, monkeypatch, flag):
+    monkeypatch.setattr("jax.distributed.initialize", lambda **_: pytest.fail("it tried to join"))
+    valid = ("--spmd_coordinator=127.0.0.1:1", "--spmd_num_processes=2", "--spmd_process_id=0")
+    set_flags(*valid, f"{flag}={10**30}")
+    with pytest.raises(ValueError, match=f"{flag}: expected"):
+        start(None)
