@@ -58,8 +58,9 @@ def choose(
         return None
     ours = [candidate(plan, cost_of(at, plan)) for plan in possible if is_safe(at.access, plan)]
     unsafe = _hazards(at, possible)
-    is_local = not at.access.writes and not any(at.operand) and not min(x.bytes for x in ours)
-    measure = None if is_local else measure
+    reads_replicated = not at.access.writes and not any(at.operand)
+    if reads_replicated and any(each.bytes == 0 for each in ours):
+        measure = None  # XLA moves nothing either, so there is no need to compile
     xla_cost = measure(None) if measure else estimate_for_xla(at)
     alone = xla_cost or estimate_for_xla(at)
     xla = candidate(None, shared_among(reads, at, alone))
@@ -81,12 +82,17 @@ def choose(
             honoured.append(strategy)
         elif not honoured and strategy not in unsafe:
             reasons.append(f"{strategy} does not apply: it needs {NEEDS[strategy]}")
-    if honoured or xla_cost is None:
-        fitting = [each for each in remaining if each.memory <= topology.memory_budget]
-        best = min(fitting or remaining, key=lambda each: each.seconds)
-        reason = f"{honoured[0]} is preferred" if honoured else "XLA cannot compile its own plan"
-        return Choice(best, everything, (*reasons, reason))
-    best, reason = _automatic(at, ours, xla, topology.memory_budget, measure)
+
+    fitting = [each for each in remaining if each.memory <= topology.memory_budget]
+    best = min(fitting or remaining, key=lambda each: each.seconds)
+    if honoured:
+        reason = f"{honoured[0]} is preferred"
+    elif xla_cost is None:
+        reason = "XLA cannot compile its own plan"
+    elif any(each in unsafe for each in preferred) and Strategy.AUTO not in preferred:
+        reason = "it is the cheapest that keeps the order of updates, which XLA's own may not"
+    else:
+        best, reason = _automatic(at, ours, xla, topology.memory_budget, measure)
     return Choice(best, everything, (*reasons, reason))
 
 
@@ -99,7 +105,10 @@ def _hazards(at: Situation, possible: Sequence[Plan]) -> dict[Strategy, str]:
 def _with_most(candidates: Sequence[Candidate], *strategies: Strategy) -> list[Candidate]:
     """Those that use the strategies on as many axes as any does; none if none uses them."""
     counts = [len(each.plan.axes(*strategies)) if each.plan else 0 for each in candidates]
-    return [each for each, n in zip(candidates, counts, strict=True) if 0 < n == max(counts)]
+    most = max(counts, default=0)
+    if most == 0:
+        return []
+    return [each for each, count in zip(candidates, counts, strict=True) if count == most]
 
 
 def _automatic(

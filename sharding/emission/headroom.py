@@ -27,8 +27,8 @@ def headroom(updates: Array, batch_rank: int, axes: tuple[str, ...]) -> Array:
 
 def scaled(array: Array, factor: Array) -> Array:
     if jnp.iscomplexobj(array):  # a complex product would make a NaN of an infinity
-        return lax.complex(array.real * factor, array.imag * factor)
-    return array * factor
+        return lax.complex(scaled(array.real, factor), scaled(array.imag, factor))
+    return jnp.where(factor == 1, array, array * factor)  # the product would flush subnormals
 
 
 def scaled_in_place(table: Array, factor: Array) -> Array:

@@ -88,8 +88,8 @@ class Shard:
         numbers = lax.ScatterDimensionNumbers(self._block_axes, (), self.addressed)
         if len(places) > 1:
             return SCATTERS[self.combiner](table, places, values, numbers, mode="drop")
-        # XLA drops a lone row by writing back what it finds at the clamped place, but where
-        # `table` is itself a dynamic slice, it may look at the unclamped one.
+        # XLA drops a lone row by writing back what it finds at the clamped place. Where `table` is
+        # itself a dynamic slice, jaxlib 0.10.2 may look at the unclamped place.
         inside = jnp.maximum(places, 0)
         old = self.read(table, inside)
         new = values if self.combiner == "set" else ELEMENTWISE[self.combiner](old, values)

@@ -47,10 +47,7 @@ class Case:
         usable = {bool: EXTREMA, np.complex64: ARITHMETIC}.get(self.dtype, ARITHMETIC + EXTREMA)
         self.scatter = self.pick([lax.scatter, *usable])
         self.uneven_share = 0 if self.explicit else self.pick([0.2, 0.8])
-        # XLA's own partitioner may abort on indices of other types than int32.
-        self.index_dtype = self.pick(
-            [np.int32, np.uint32, np.int8][: 1 + 2 * applies(strategy, writes)]
-        )
+        self.index_dtype = self.pick([np.int32, np.uint32, np.int8])
         self.mode = self.pick(["clip", "fill"])
         self.pairing = {"explicit_batch": "declared", "index_parallel": "iota"}.get(
             strategy, self.pick([None, None, "declared", "iota"])
@@ -175,6 +172,16 @@ class Case:
 
         return held(self.access(*map(held, arrays, self.specs)), wanted)
 
+    @property
+    def returns_by_summing(self):
+        """XLA collects a result that is split more ways than it is long by a sum, without -0.0."""
+        shape, spec = (
+            (self.shape, self.specs[0]) if self.writes else (self.rows_shape, self.specs[2])
+        )
+        groups = [[axes] if isinstance(axes, str) else axes or [] for axes in spec]
+        parts = [math.prod(self.mesh.shape[axis] for axis in axes) for axes in groups]
+        return any(size < count for size, count in zip(shape, parts, strict=False))
+
     def compiled(self, strategy, **options):
         """Partition rules place only the arguments, and leave the result's layout to XLA."""
         rules = dict(zip(("operand", "indices", "updates"), self.specs, strict=True))
@@ -206,8 +213,13 @@ def checked_strategies(case, strategy):
     if set(used) <= {"xla"}:
         reference = case.compiled(strategy, disable_rewrites=["partition"])
     for kind in ("small", "zeros", "extreme") * 2:
-        arguments = case.arguments(kind)
-        found, expected = (np.asarray(each(*arguments)) for each in (step, reference))
+        operand, indices, updates = case.arguments(kind)
+        found = np.asarray(step(operand, indices, updates))
+        # XLA's own partitioner may abort on indices of other types.
+        indices = np.minimum(indices.astype(np.int64), 2**30).astype(np.int32)
+        expected = np.asarray(reference(operand, indices, updates))
+        if case.returns_by_summing:
+            found, expected = (np.where(x == 0, np.zeros_like(x), x) for x in (found, expected))
         may_heal = is_sum and kind == "extreme"
         assert_same_numbers(found, expected, may_heal, f"seed {case.seed}, {kind} values")
     return used

@@ -66,19 +66,37 @@ class Operation:
         return any(at.access.window[each] > shard[each] for each in at.access.addressed)
 
     @property
-    def may_overrun(self) -> bool:
-        """Whether this is a slice update whose start may lie outside a split dimension."""
-        if self._node.op != "dynamic_update_slice":
-            return False
-        shape, window = self.at.access.shape, self.at.access.window
-        starts = ((at, self._fixed.get(2 + at, -1)) for at, x in enumerate(self.at.operand) if x)
-        return any(not 0 <= start <= shape[at] - window[at] for at, start in starts)
+    def needs_repair(self) -> bool:
+        """Whether XLA's partitioner, in jaxlib 0.10.2 to 0.12.2, could get this node wrong."""
+        return self._may_overrun or self._may_abort
 
-    def run_clamped(self, operands: Sequence[jax.Array]) -> jax.Array:
-        """On one device such an update is moved inside. XLA's partitioner may drop it."""
+    def run_repaired(self, operands: Sequence[jax.Array]) -> jax.Array:
+        """The node itself, on indices that XLA's partitioner can take."""
+        if self._node.op not in access.SLICES:
+            table, indices, *updates = operands
+            return bind_node(self._node, [table, _as_int32(indices), *updates])[0]
         table, update, *starts = operands
         room = (size - taken for size, taken in zip(table.shape, update.shape, strict=True))
         return bind_node(self._node, [table, update, *map(clamp, starts, room)])[0]
+
+    @property
+    def _may_overrun(self) -> bool:
+        """One device moves a slice update that starts out of range inside. XLA may drop it."""
+        if self._node.op != "dynamic_update_slice":
+            return False
+        shape, window = self.at.access.shape, self.at.access.window
+        split = [dimension for dimension, axes in enumerate(self.at.operand) if axes]
+        starts = {each: self._fixed.get(2 + each, -1) for each in split}  # -1 if it is not known
+        return any(not 0 <= starts[each] <= shape[each] - window[each] for each in split)
+
+    @property
+    def _may_abort(self) -> bool:
+        """XLA pads a scatter's uneven indices with an int32, and aborts if they are not that."""
+        described = self.at.access
+        if not described.writes or described.op in access.SLICES:
+            return False
+        is_uneven = any(size % self._mesh.size for size in described.batch)
+        return is_uneven and self._node.inputs[1].dtype != np.int32
 
     def run(self, plan: Plan, operands: Sequence[jax.Array]) -> jax.Array:
         """Inputs and result keep their layouts, so that the rest of the program does too."""
@@ -115,7 +133,7 @@ class Operation:
                 operands[at] = jax.numpy.broadcast_to(np.asarray(known, value.dtype), value.shape)
             ordered = [operands[at] for at in range(len(node.inputs))]
             if plan is None and node.op not in access.SLICES:
-                ordered[1] = ordered[1].astype(np.int32)  # XLA's partitioner may abort on others
+                ordered[1] = _as_int32(ordered[1])  # see `_may_abort`
             result = self.run(plan, ordered) if plan else bind_node(node, ordered)[0]
             # JAX cannot return an array that is split unevenly.
             result = propagation.constrained(result, shardings[-1])
@@ -135,6 +153,14 @@ class Operation:
 
 def held_as(array: jax.Array, mesh: Any, layout: Layout) -> jax.Array:
     return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, to_spec(layout)))
+
+
+def _as_int32(indices: jax.Array) -> jax.Array:
+    """An index that is out of range stays so, since no dimension here has 2**31 elements."""
+    own, wanted = np.iinfo(indices.dtype), np.iinfo(np.int32)
+    low = np.array(max(own.min, wanted.min), indices.dtype)
+    high = np.array(min(own.max, wanted.max), indices.dtype)
+    return jax.numpy.clip(indices, low, high).astype(np.int32)
 
 
 def _is_positive_zero(constant: Any) -> bool:

@@ -91,11 +91,11 @@ class _Planner:
         op = "scatter-add" if node.primitive is access.add_rows_p else node.op
         self.sites.append(PlannedSite(NAME, line, op=op, situation=operation.at, choice=choice))
         self._current = operation, choice.chosen.plan
-        return choice.chosen.plan is not None or operation.may_overrun
+        return choice.chosen.plan is not None or operation.needs_repair
 
     def replacement(self, operands: Sequence[jax.Array]) -> jax.Array:
         operation, plan = self._current
-        return operation.run(plan, operands) if plan else operation.run_clamped(operands)
+        return operation.run(plan, operands) if plan else operation.run_repaired(operands)
 
     def _choose(
         self, operation: Operation, preferred: Sequence[Strategy], reads: int
