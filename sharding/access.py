@@ -100,7 +100,7 @@ class Access:
 
 @dataclass(frozen=True)
 class Situation:
-    """An access, and how its arrays lie on a mesh. `rows` is in the standard form."""
+    """An access, and how its arrays are sharded on a mesh. `rows` is in the standard form."""
 
     access: Access
     mesh: tuple[tuple[str, int], ...]
@@ -115,8 +115,10 @@ class Situation:
 
 def describe(op: str, params: Params, inputs: Sequence[Any], result: Any) -> Access | None:
     """The access that a primitive makes, from abstract values. None if no strategy can make it."""
-    plain = all(isinstance(n, int) and n for each in (*inputs, result) for n in each.shape)
-    if not plain or not _is_whole_bytes(result.dtype):
+    sizes = [size for each in (*inputs, result) for size in each.shape]
+    if not all(isinstance(size, int) and size > 0 for size in sizes):
+        return None
+    if not _is_whole_bytes(result.dtype):
         return None
     if op in ("scatter-min", "scatter-max") and jnp.issubdtype(result.dtype, jnp.complexfloating):
         return None
@@ -156,7 +158,10 @@ def _slice(op: str, params: Params, inputs: Sequence[Any], result: Any) -> Acces
     if any(gap or min(low, high) < 0 for low, high, gap in params.get("padding_config", ())):
         return None
     whole = result if op == "pad" else inputs[0]
-    part = {"pad": inputs[0], "dynamic_update_slice": inputs[:2][-1]}.get(op, result)
+    if op == "dynamic_update_slice":
+        part = inputs[1]
+    else:
+        part = inputs[0] if op == "pad" else result
     dimensions = tuple(range(whole.ndim))
     return Access(op, whole.shape, whole.dtype, (), part.shape, dimensions, dimensions)
 
@@ -176,14 +181,18 @@ def _indexing(op: str, params: Params, inputs: Sequence[Any], result: Any) -> Ac
     )
     sizes = {in_operand[at]: rows.shape[at] for at in of_window}
     promised = mode is lax.GatherScatterMode.PROMISE_IN_BOUNDS
+    clips = mode is lax.GatherScatterMode.CLIP  # which can bring distinct indices together
+    is_declared_unique = params.get("unique_indices", False) and not clips
     return Access(
-        *(op, operand.shape, operand.dtype, batch),
+        op=op,
+        shape=operand.shape,
+        dtype=operand.dtype,
+        batch=batch,
         window=tuple(sizes.get(at, 1) for at in range(operand.ndim)),
         components=tuple(components),
         row_dimensions=places,
         paired=tuple(zip(of_operand, of_batch, strict=True)),
         # Where the promise is broken, XLA's gather clamps and its scatter drops.
-        clamps=mode is lax.GatherScatterMode.CLIP or (promised and op == "gather"),
-        unique=math.prod(batch) == 1
-        or (params.get("unique_indices", False) and mode is not lax.GatherScatterMode.CLIP),
+        clamps=clips or (promised and op == "gather"),
+        unique=math.prod(batch) == 1 or is_declared_unique,
     )

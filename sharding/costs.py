@@ -40,9 +40,9 @@ def needs_order(at: Situation, plan: Plan) -> bool:
     """Whether rows carry their position, so that the last of several written to a place wins."""
     if at.access.combiner != "set":
         return False
-    return bool(
-        plan.using(Strategy.INDEX_PASSTHROUGH) or (plan.using(*TRAVELLING) and not at.access.unique)
-    )
+    if plan.using(Strategy.INDEX_PASSTHROUGH):
+        return True
+    return bool(plan.using(*TRAVELLING)) and not at.access.unique
 
 
 def cut_dimensions(at: Situation, plan: Plan) -> tuple[int, ...]:
@@ -59,8 +59,9 @@ def cost_of(at: Situation, plan: Plan) -> Cost:
         (access.shape, itemsize, at.operand, plan.operand),
         (access.batch, id_bytes, at.indices, plan.indices),
         (access.rows_shape, itemsize, *rows),
-        *([(access.shape, itemsize, plan.operand, at.operand)] if access.writes else []),
     ]
+    if access.writes:
+        moves.append((access.shape, itemsize, plan.operand, at.operand))
     transfers, memory = list[Transfer](), 0.0
     for shape, size, old, new in moves:
         if found := resharding(shape, size, old, new, sizes):
@@ -110,13 +111,14 @@ def estimate_for_xla(at: Situation) -> Cost:
 def shared_among(reads: int, at: Situation, cost: Cost) -> Cost:
     """One read's part of `cost`. XLA merges an array's all-gathers, and hoists them from loops."""
     shard = at.access.dtype.itemsize * local_size(at.access.shape, at.operand, at.sizes)
-    transfers = (
-        each._replace(received=each.received / reads)
-        if each.kind is Collective.ALL_GATHER and any(at.operand) and each.received % shard == 0
-        else each
-        for each in cost.transfers
-    )
-    return Cost(tuple(transfers), cost.memory)
+
+    def share(each: Transfer) -> Transfer:
+        moves_shards = any(at.operand) and each.received % shard == 0
+        if each.kind is Collective.ALL_GATHER and moves_shards:
+            return each._replace(received=each.received / reads)
+        return each
+
+    return Cost(tuple(map(share, cost.transfers)), cost.memory)
 
 
 def _computed_rows(at: Situation, plan: Plan) -> tuple[int, ...]:

@@ -84,7 +84,7 @@ def plans(at: Situation) -> list[Plan]:
 
 def _uses(at: Situation, axes: tuple[str, ...], dimension: int | None) -> Iterator[Use]:
     access, rank = at.access, len(at.access.batch)
-    # Rows outweigh their indices, so where the two lie differently, the indices move.
+    # Rows outweigh their indices, so where the two are sharded differently, the indices move.
     found = [_first(dimension_of(a, at.rows[:rank]), dimension_of(a, at.indices)) for a in axes]
     roomiest = max(range(rank), key=access.batch.__getitem__, default=0)
     batch = tuple(roomiest if each is None else each for each in found)
@@ -141,9 +141,8 @@ def _combine(at: Situation, uses: Sequence[Use]) -> Plan | None:
     passing = {use.dimension for use in uses if use.strategy is Strategy.OPERAND_PASSTHROUGH}
     rows = [*indices, *(axes if each in passing else () for each, axes in enumerate(operand))]
     if not access.writes:
-        summed = [
-            a for use in uses if use.strategy is Strategy.TRIVIAL_SLICED_OPERAND for a in use.axes
-        ]
+        masked = [use for use in uses if use.strategy is Strategy.TRIVIAL_SLICED_OPERAND]
+        summed = [axis for use in masked for axis in use.axes]
         rows = [_with_scattered(at, each, axes, summed) for each, axes in enumerate(rows)]
     return Plan(tuple(uses), operand, tuple(indices), tuple(rows))
 
@@ -154,6 +153,5 @@ def _with_scattered(
     """A sum of masked rows is scattered along the dimensions where the result is wanted split."""
     wider = (*axes, *(axis for axis in at.rows[dimension] if axis in summed))
     can_pad = dimension < len(at.access.batch) and not axes
-    return (
-        wider if can_pad or at.access.rows_shape[dimension] % ways(wider, at.sizes) == 0 else axes
-    )
+    is_even = at.access.rows_shape[dimension] % ways(wider, at.sizes) == 0
+    return wider if can_pad or is_even else axes

@@ -1,4 +1,4 @@
-"""How the arrays of each gather, scatter and slice in a graph will lie."""
+"""How the arrays of each gather, scatter and slice in a graph will be sharded."""
 
 import functools
 from collections import Counter, defaultdict
@@ -56,10 +56,11 @@ def propagate(graph: Graph, scope: Scope) -> dict[Any, Layout | None]:
     def probe(value: Value, key: Any, nodes: list[Node]) -> Value:
         if not (value.is_array and isinstance(value.dtype, np.dtype)) or value.dtype == jax.float0:
             return value
-        rest = ({"number": len(keys)}, frozenset[Any](), source_info_util.new_source_info(), None)
-        nodes.append(Node(propagation.probe_p, (value,), (Value(value.type),), *rest))
+        result, params = Value(value.type), {"number": len(keys)}
+        effects, source = frozenset[Any](), source_info_util.new_source_info()
+        nodes.append(Node(propagation.probe_p, (value,), (result,), params, effects, source, None))
         keys.append(key)
-        return nodes[-1].outputs[0]
+        return result
 
     @functools.cache
     def probed(body: Graph) -> Graph:
