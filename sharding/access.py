@@ -157,11 +157,12 @@ def _slice(op: str, params: Params, inputs: Sequence[Any], result: Any) -> Acces
         return None
     if any(gap or min(low, high) < 0 for low, high, gap in params.get("padding_config", ())):
         return None
-    whole = result if op == "pad" else inputs[0]
-    if op == "dynamic_update_slice":
-        part = inputs[1]
+    if op == "pad":
+        whole, part = result, inputs[0]
+    elif op == "dynamic_update_slice":
+        whole, part = inputs[:2]
     else:
-        part = inputs[0] if op == "pad" else result
+        whole, part = inputs[0], result
     dimensions = tuple(range(whole.ndim))
     return Access(op, whole.shape, whole.dtype, (), part.shape, dimensions, dimensions)
 

@@ -42,6 +42,16 @@ def evenly(layout: Layout, shape: Sequence[int], sizes: Sizes) -> Layout:
     )
 
 
+def as_returned(layout: Layout, shape: Sequence[int], sizes: Sizes) -> Layout:
+    """The layout in which `jax.jit` returns an array: with the leading axes that divide it."""
+    kept = []
+    for size, axes in zip(shape, layout, strict=True):
+        while isinstance(size, int) and size % ways(axes, sizes):
+            axes = axes[:-1]
+        kept.append(axes)
+    return tuple(kept)
+
+
 def resharding(
     shape: Sequence[int], itemsize: int, old: Layout, new: Layout, sizes: Sizes
 ) -> list[Transfer]:

@@ -87,6 +87,7 @@ def test_uneven_splits_along_two_axes_are_planned(strategy):
     step = tracer.compile(update, spmd=tracer.SpmdConfig({"a": 2, "b": 4}, rules, scatter=strategy))
     args = np.ones((12, 10), np.float32), PLACES % 12, PLACES % 10
     np.testing.assert_array_equal(step(*args), jax.jit(update)(*args))
+    assert step(*args).sharding.spec == P("a")
     assert len(tracer.explain(step, *args).sites) == 1
 
 

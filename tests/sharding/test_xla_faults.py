@@ -53,5 +53,6 @@ def test_a_slice_update_that_starts_out_of_range_is_dropped():
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(jax.__version_info__ >= (0, 11), reason="jaxlib 0.12.2 does not abort")
 def test_uneven_unsigned_ids_abort():
     assert "Check failed" in run_python("-c", UNEVEN_UNSIGNED_IDS).stderr

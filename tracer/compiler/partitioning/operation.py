@@ -67,7 +67,7 @@ class Operation:
 
     @property
     def needs_repair(self) -> bool:
-        """Whether XLA's partitioner, in jaxlib 0.10.2 to 0.12.2, could get this node wrong."""
+        """Whether XLA's partitioner could get this node wrong."""
         return self._may_overrun or self._may_abort
 
     def run_repaired(self, operands: Sequence[jax.Array]) -> jax.Array:
@@ -81,7 +81,7 @@ class Operation:
 
     @property
     def _may_overrun(self) -> bool:
-        """One device moves a slice update that starts out of range inside. XLA may drop it."""
+        """jaxlib 0.10.2 to 0.12.2 may drop a slice update that one device would move inside."""
         if self._node.op != "dynamic_update_slice":
             return False
         shape, window = self.at.access.shape, self.at.access.window
@@ -91,7 +91,7 @@ class Operation:
 
     @property
     def _may_abort(self) -> bool:
-        """XLA pads a scatter's uneven indices with an int32, and aborts if they are not that."""
+        """jaxlib 0.10.2 pads a scatter's uneven indices with an int32, and aborts on others."""
         described = self.at.access
         if not described.writes or described.op in access.SLICES:
             return False

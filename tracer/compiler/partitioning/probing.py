@@ -10,7 +10,7 @@ from jax.extend import source_info_util
 
 from sharding import access, propagation
 from sharding.access import Access
-from sharding.layouts import Layout
+from sharding.layouts import Layout, as_returned
 from tracer.ir import compat
 from tracer.ir.graph import Graph, Node, Value
 from tracer.ir.inlining import is_sealed
@@ -88,4 +88,9 @@ def propagate(graph: Graph, scope: Scope) -> dict[Any, Layout | None]:
     types = [each.type for each in graph.inputs]
     traced = propagation.staged_with_layouts(as_function(marked), types, inputs, scope.out_layouts)
     found = propagation.probed_layouts(traced, scope.target.mesh, scope.target.platform)
-    return {keys[number]: layout for number, layout in found.items()}
+    layouts = {keys[number]: layout for number, layout in found.items()}
+    # Left uneven, a result can end up split along part of a mesh axis, which JAX cannot return.
+    for at, value in enumerate(graph.outputs):
+        if layout := layouts.get(("output", at)):
+            layouts["output", at] = as_returned(layout, value.shape, scope.target.mesh.shape)
+    return layouts
