@@ -5,12 +5,10 @@ from dataclasses import dataclass
 
 from sharding.access import Situation
 from sharding.layouts import Layout, local_shape, local_size, resharding
-from sharding.numerics import reordered_sum_axes
 from sharding.strategies import TRAVELLING, Plan, Strategy, plans
 from sharding.topology import Collective, Transfer, transfer, ways
 
 _ID_BYTES = 4
-_SCALAR_BYTES = 4
 _EXPECTED_ROUNDS = 2  # even ids take one round of routing, and skewed ones more
 _XLA_HAS = (
     Strategy.EXPLICIT_BATCH,
@@ -70,8 +68,6 @@ def cost_of(at: Situation, plan: Plan) -> Cost:
     for part in (_travelling(at, plan), (_dense if access.writes else _masked)(at, plan)):
         transfers += part.transfers
         memory += part.memory
-    if axes := reordered_sum_axes(access, plan):  # the devices agree on the sum's headroom
-        transfers.append(transfer(Collective.ALL_REDUCE, axes, _SCALAR_BYTES, sizes))
     return Cost(tuple(transfers), memory)
 
 
