@@ -41,8 +41,8 @@ def test_printed_form():
     line = double_sum.__code__.co_firstlineno + 1
     assert str(tracer.capture(double_sum, jnp.ones(3))) == (
         "graph @double_sum(%0: f32[3]):\n"
-        f"    %1: f32[3] = mul(%0, 2.0)  # test_ir.py:{line}\n"
-        f"    %2: f32[] = reduce_sum(%1, axes=[0])  # test_ir.py:{line}\n"
+        f"    %1: f32[3] = mul(%0, 2.0)  # test_graphs.py:{line}\n"
+        f"    %2: f32[] = reduce_sum(%1, axes=[0])  # test_graphs.py:{line}\n"
         "    return %2"
     )
 

@@ -7,15 +7,18 @@ them, and no other feature is lost with them.
 import dataclasses
 import functools
 import importlib
+import itertools
 import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from types import CodeType
+from typing import Any, NamedTuple
 
 import jax
-from jax.extend import core, source_info_util
+import numpy as np
+from jax.extend import core, linear_util, source_info_util
 from jax.interpreters import ad, mlir, partial_eval
 
 # Our own code needs JAX's jit even after a user has written `jax.jit = tracer.compile`.
@@ -39,6 +42,8 @@ WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 
 # Makes a nested jit vanish while it is lowered. Older versions have no such value.
 LATE_INLINING = getattr(getattr(jax, "Inline", None), "JAX_LATE", None)
+
+_JAX_FOLDER = os.path.dirname(jax.__file__)
 
 with jax.core.eval_context():
     _EVAL_TRACE = core.find_top_trace(())
@@ -285,8 +290,7 @@ def lower_in_place(context: Any, closed: core.ClosedJaxpr, args: Sequence[Any]) 
 
 def is_softmax(debug_info: core.DebugInfo) -> bool:
     """Whether a jaxpr is the body of the `custom_jvp` that `jax.nn.softmax` is from 0.12."""
-    in_jax = (debug_info.func_filename or "").startswith(os.path.dirname(jax.__file__))
-    return in_jax and debug_info.func_name == "_softmax"
+    return _is_in_jax(debug_info) and debug_info.func_name == "_softmax"
 
 
 def scan_carries(params: Mapping[str, Any]) -> range:
@@ -371,3 +375,199 @@ def hide_frames(directory: str) -> None:
     source_info_util.register_exclusion(directory + os.sep)
     with suppress(MissingInternalError):  # tracebacks are then only longer
         _internal("traceback_util", "register_exclusion", "Hiding frames")(directory + os.sep)
+
+
+@contextmanager
+def _switched_off(*settings: str) -> Iterator[None]:
+    with ExitStack() as stack:
+        for name in settings:
+            if getattr(jax.config, f"jax_{name}", False):
+                stack.enter_context(_internal("config", name, f"Tracing under jax_{name}")(False))
+        yield
+
+
+def classic_scans() -> AbstractContextManager[None]:
+    """Meanwhile `lax.scan` binds the classic primitive, whatever `jax_scan3` says.
+
+    Up to 0.12 the new scan has no reverse mode, cannot be batched, and ignores `reverse`.
+    """
+    return _switched_off("scan3")
+
+
+def classic_calls() -> AbstractContextManager[None]:
+    """Meanwhile `checkpoint`, `custom_jvp` and `custom_vjp` bind their classic primitives."""
+    return _switched_off("remat3", "custom_jvp3", "custom_vjp3")
+
+
+class HijaxCall(NamedTuple):
+    kind: str  # "remat", "name", "custom_jvp" or "custom_vjp"
+    body: Any  # a closed jaxpr, or None for a name
+    options: Mapping[str, Any]  # the params that the classic primitive has too
+
+
+def describe_hijax_call(eqn: core.JaxprEqn) -> HijaxCall | None:
+    """What `eqn` does, if it is the new form of a classic operation on arrays."""
+    if eqn.primitive.name != "call_hi_primitive":
+        return None
+    if not all(type(each.aval) is jax.core.ShapedArray for each in (*eqn.invars, *eqn.outvars)):
+        return None
+    held = eqn.params["_prim"]
+    name = type(held).__name__
+    if name == "RematTraced" and not held.jaxpr.consts:
+        options = {"policy": held.policy, "prevent_cse": getattr(held, "prevent_cse", True)}
+        return HijaxCall("remat", held.jaxpr, options)
+    if name == "CheckpointName":
+        return HijaxCall("name", None, {"name": held.name})
+    if name == "CustomJVPTraced":
+        return HijaxCall("custom_jvp", _expanded(eqn), {})
+    if name == "CustomVJPTraced" or _has_only_reverse_mode(held):
+        return HijaxCall("custom_vjp", _expanded(eqn), {})
+    return None
+
+
+def _has_only_reverse_mode(held: Any) -> bool:
+    """Whether its class defines a derivative for `jax.vjp`, but none for `jax.linearize`."""
+    defined = {name for each in type(held).__mro__[:-2] for name in vars(each)}
+    is_inexact = (jax.dtypes.issubdtype(each.dtype, np.inexact) for each in held.out_avals_flat)
+    return "vjp_fwd" in defined and "lin" not in defined and any(is_inexact)
+
+
+def _expanded(eqn: core.JaxprEqn) -> core.ClosedJaxpr:
+    """What a hijax call computes, under the name of the user's function."""
+    held = eqn.params["_prim"]
+    traced = getattr(held, "traced", None)
+    if traced is not None and len(traced.jaxpr.in_avals) == len(eqn.invars):
+        return traced.jaxpr
+    expand = functools.partial(eqn.primitive.to_lojax, **eqn.params)
+    with eqn.ctx.manager:
+        jaxpr, consts = unpack(jax.make_jaxpr(expand)(*(each.aval for each in eqn.invars)))
+    while type(held).__name__ == "VmapOf":
+        held = held.prim
+    named = unpack(held.traced.jaxpr)[0] if hasattr(held, "traced") else jaxpr
+    constants = dict(zip(jaxpr.constvars, consts, strict=True))
+    return closed_jaxpr(
+        constants, jaxpr.invars, jaxpr.outvars, jaxpr.eqns, jaxpr.effects, named.debug_info
+    )
+
+
+# From 0.12 `lax.custom_root` is made of these, which have derivatives of their own.
+HIJAX_SOLVES = frozenset({"CustomRoot", "_RootLinearMap"})
+
+
+def name_of(operation: Any) -> str:
+    """The primitive of a node or an equation, or the class of the hijax object that it holds."""
+    held = operation.params.get("_prim")
+    return str(operation.primitive.name) if held is None else type(held).__name__
+
+
+def jaxprs_in(param: Any) -> list[AnyJaxpr]:
+    """The programs in an operation's params, however they are held."""
+    if isinstance(param, core.Jaxpr | core.ClosedJaxpr):
+        return [param]
+    if isinstance(param, jax.stages.Traced):
+        return [param.jaxpr]
+    if isinstance(param, Mapping):
+        param = [getattr(x, "params", x) if name == "_prim" else x for name, x in param.items()]
+    if not isinstance(param, tuple | list):
+        return []
+    return [jaxpr for each in param for jaxpr in jaxprs_in(each)]
+
+
+def new_lifetime() -> AnyJaxpr:
+    """A param that frees the other params of its operation when the operation goes.
+
+    JAX caches the types of operations by their params. Only jaxprs are held weakly there.
+    """
+    return closed_jaxpr({}, [], [], [], frozenset(), core.DebugInfo("tracer", "", None, None))
+
+
+def variable_of(tracer: Any) -> core.Var | None:
+    """The variable that a tracer stands for in the jaxpr that its trace writes."""
+    variable = tracer.val if only_records(tracer._trace) else None
+    return variable if isinstance(variable, core.Var) else None
+
+
+def is_literal(operand: Any) -> bool:
+    """Whether JAX would write `operand` into a jaxpr as a number."""
+    if isinstance(operand, jax.core.Tracer):
+        return only_records(operand._trace) and variable_of(operand) is None
+    return not isinstance(operand, jax.Array) and getattr(operand, "shape", ()) == ()
+
+
+def batched_like_jvp(fun: Any, jvp: Any, operands: Sequence[Any]) -> Any:
+    """The function of a `custom_jvp` call, whose results are batched as those of its rule are.
+
+    `vmap` batches the two apart, and takes the axes from whichever runs first. `jax.grad` runs only
+    the rule, but a jaxpr holds the function, and the rule may not fit the operations that follow.
+    """
+
+    def by_rule(*given: Any) -> Any:
+        zeros = [ad.zeros_like_aval(jax.typeof(each).to_tangent_aval()) for each in given]
+        results = jvp.call_wrapped(*given, *zeros)
+        return results[: len(results) // 2]
+
+    return _batched_like(fun, jvp, by_rule, operands)
+
+
+def batched_like_vjp(
+    fun: Any, forward: Any, operands: Sequence[Any], out_trees: Callable[[], Any]
+) -> Any:
+    """The same for a `custom_vjp` call, whose forward rule returns its residuals first."""
+
+    def by_rule(*given: Any) -> Any:
+        perturbed = [jax.dtypes.issubdtype(jax.typeof(each).dtype, np.inexact) for each in given]
+        results = forward.call_wrapped(*itertools.chain(*zip(given, perturbed, strict=True)))
+        return results[len(results) - out_trees()[0].num_leaves :]
+
+    return _batched_like(fun, forward, by_rule, operands)
+
+
+def _batched_like(fun: Any, rule: Any, by_rule: Callable[..., Any], operands: Sequence[Any]) -> Any:
+    def batch_stores(wrapped: Any) -> list[Any]:
+        pairs = zip(wrapped.transforms, wrapped.stores, strict=True)
+        return [store for (step, _), store in pairs if step.__name__.startswith("batch_")]
+
+    def batch_axes(wrapped: Any, call: Callable[..., Any]) -> list[Any]:
+        try:
+            count = len(jax.make_jaxpr(call)(*map(jax.typeof, operands)).out_avals)
+            return [list(store.val)[len(store.val) - count :] for store in batch_stores(wrapped)]
+        finally:
+            for store in filter(None, wrapped.stores):
+                store.reset()
+
+    if not batch_stores(fun) or _is_in_jax(fun.debug_info):
+        return fun
+    try:
+        of_rule = batch_axes(rule, by_rule)
+    except Exception:  # A rule may refuse to run, which matters only if it is ever needed.
+        return fun
+    if batch_axes(fun, fun.call_wrapped) == of_rule:
+        return fun
+    return linear_util.wrap_init(by_rule, debug_info=fun.debug_info)
+
+
+def _is_in_jax(debug_info: core.DebugInfo) -> bool:
+    return (debug_info.func_filename or "").startswith(_JAX_FOLDER + os.sep)
+
+
+def is_formula_of_jax(code: CodeType) -> bool:
+    """Whether `code` is one of JAX's functions that are smooth only if their ties are split."""
+    folders = ("nn", "scipy", "third_party", "random")
+    formulas = tuple(os.path.join(_JAX_FOLDER, "_src", each) for each in folders)
+    return code.co_name == "hypot" or code.co_filename.startswith(formulas)
+
+
+def refuses_reverse_mode(error: Exception) -> bool:
+    """Whether JAX failed to transpose a `while_loop`."""
+    return "Reverse-mode differentiation does not work" in str(error)
+
+
+def copy_of(array: Any) -> Any:
+    """A NumPy array in new memory. If JAX has wrapped it in a class of its own, so is the copy."""
+    copy = np.array(array)
+    return type(array)(copy, aval=array.aval) if hasattr(array, "aval") else copy
+
+
+def is_batched(array: Any) -> bool:
+    """Whether `array`, within a function under `vmap`, differs between examples."""
+    return getattr(array, "batch_dim", None) is not None

@@ -2,13 +2,14 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
 import jax
 from jax.extend import core, source_info_util
 
-from tracer.ir import compat
+from tracer.ir import compat, hijax
 from tracer.ir.graph import Constant, Graph, Node, Value, map_graph_params
 
 _NO_EFFECTS: frozenset[core.Effect] = frozenset()
@@ -33,12 +34,17 @@ def as_function(graph: Graph) -> Callable[..., list[Any]]:
 def trace_graph(fn: Callable[..., Sequence[Any]], types: Iterable[Any]) -> Graph:
     """The graph of one of our own functions, which takes and returns flat arrays."""
     # A user's stricter promotion rules are meant for their code, not for ours.
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+    with (
+        jax.numpy_dtype_promotion("standard"),
+        jax.numpy_rank_promotion("allow"),
+        compat.classic_scans(),
+    ):
         return from_jaxpr(jax.make_jaxpr(fn)(*types))
 
 
 def bind_node(node: Node, operands: Sequence[Any]) -> list[Any]:
     """Replay one node, under whatever trace is current."""
+    node = hijax.written_form(node)
     params = map_graph_params(node.op, node.params, partial(_write_nested, node.primitive, {}))
     with as_if_at(node):
         results = node.primitive.bind(*operands, **node.primitive.get_bind_params(params))
@@ -96,14 +102,20 @@ def _read(source: compat.AnyJaxpr, done: dict[int, Graph]) -> Graph:
         inputs = tuple(map(value_of, eqn.invars))
         outputs = tuple(Value(var.aval) for var in eqn.outvars)
         values.update(zip(eqn.outvars, outputs, strict=True))
-        params = map_graph_params(eqn.primitive.name, eqn.params, read_nested)
+        primitive, params = hijax.read_operation(eqn)
+        params = map_graph_params(primitive.name, params, read_nested)
         effects = _positional_effects(eqn) if eqn.effects else _NO_EFFECTS
-        nodes.append(
-            Node(eqn.primitive, inputs, outputs, params, effects, eqn.source_info, eqn.ctx)
-        )
+        node = Node(primitive, inputs, outputs, params, effects, eqn.source_info, eqn.ctx)
+        nodes.append(node if primitive is eqn.primitive else _with_effects_of_body(node))
     inputs, outputs = tuple(map(value_of, jaxpr.invars)), tuple(map(value_of, jaxpr.outvars))
     done[id(source)] = Graph(inputs, tuple(nodes), outputs, jaxpr.debug_info, origin=source)
     return done[id(source)]
+
+
+def _with_effects_of_body(node: Node) -> Node:
+    """Before 0.12 a hijax call declares no effects, whatever its body does."""
+    within = frozenset(effect for body in node.graphs() for effect in body.origin.effects)
+    return replace(node, effects=node.effects or within)
 
 
 def _affected_ref(effect: core.Effect) -> core.Var | None:
@@ -136,7 +148,7 @@ def _write(graph: Graph, done: dict[Graph, Any], *, nested: bool) -> core.Closed
             constants[variables[value]] = value.data
         return variables[value]
 
-    for node in graph.nodes:
+    for node in map(hijax.written_form, graph.nodes):
         operands = [atom_of(value) for value in node.inputs]
         results = [core.Var(value.type) for value in node.outputs]
         variables.update(zip(node.outputs, results, strict=True))

@@ -40,6 +40,8 @@ SINGLE_INSTRUCTIONS = COMPARISONS | frozenset(
     {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "integer_pow", "square"}
     | {"and", "or", "xor", "not", "select_n", "convert_element_type"}
 )
+# Constant between jumps, so that their derivative is zero.
+STEPS = frozenset({"sign", "floor", "ceil", "round"})
 COMMUTATIVE = frozenset({"add", "add_any", "mul", "max", "min", "and", "or", "xor", "eq", "ne"})
 ADDITIONS = frozenset({"add", "add_any"})
 SUMS = ADDITIONS | {"sub"}
@@ -51,7 +53,14 @@ REDUCTIONS = IDEMPOTENT_REDUCTIONS | {"reduce_sum", "argmax", "argmin"}
 
 # These compute nothing: each element of the result is an element of the first operand.
 COPIES = frozenset({"copy", "pvary"})
+# Each result equals the operand at its position. They speak to a transformation or to XLA.
+ANNOTATIONS = frozenset(
+    {"name", "stop_gradient", "optimization_barrier"}
+    | {"device_put", "reshard", "sharding_constraint", "layout_constraint"}
+)
 RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
+# Of an array that is filled with one value, they make another.
+KEEP_CONSTANTS = RESHAPES | COPIES | {"convert_element_type", "reshard"}
 REARRANGEMENTS = RESHAPES | {"transpose"}
 PICKS = frozenset({"slice", "dynamic_slice", "gather", "rev"})
 CUTS = frozenset({"split", "unstack", "slice"})
