@@ -63,6 +63,13 @@ RIGHT_VALUES = {
         [-0.25, 0],
     ),
     "branch": (lambda x: lax.cond(x > 0, lambda y: y, jnp.zeros_like, sqrt(x)), [-1.0], 0),
+    "carry that nothing reads": (
+        lambda w: lax.scan(lambda c, _: ((c[0] * w, sqrt(c[1] * w)), None), (w, -w), length=2)[0][
+            0
+        ],
+        [2.0],
+        12,
+    ),
     "singular": (
         lambda a: where(a[0, 0] != 0, jnp.linalg.solve(a, jnp.ones(1)), 0),
         [[[0.0]]],

@@ -159,9 +159,7 @@ def test_a_wrong_result_names_the_rule(result, message):
     def faulty(cotangent, output, x):
         return result(cotangent)
 
-    with pytest.raises(
-        TypeError, match=f"rule faulty for 'sin', at test_gradient_rules.*{message}"
-    ):
+    with pytest.raises(TypeError, match=f"rule faulty for 'sin', at test_rules.*{message}"):
         tracer.grad(lambda x: jnp.sin(x).sum(), gradients={"sin": faulty})(normal(3))
 
 

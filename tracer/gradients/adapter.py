@@ -14,12 +14,9 @@ from tracer.gradients.ruled import Ruled
 from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.graph import Graph, Node, Value
 from tracer.ir.jaxprs import as_function
+from tracer.ir.ops import ELEMENTWISE
 from tracer.ir.printer import format_type
 from tracer.ir.sources import function_name, user_line
-
-_BROADCASTING = frozenset(
-    {"add", "add_any", "sub", "mul", "div", "rem", "pow", "max", "min", "atan2", "clamp", "complex"}
-)
 
 
 def with_rule(node: Node, op: str, backward: Callable[..., Any], debug_info: Any) -> Node:
@@ -116,7 +113,7 @@ class _Adapter:
 
     def _was_broadcast(self, own: Sequence[int], full: Sequence[int]) -> bool:
         node = self._node
-        broadcasts = node.op in _BROADCASTING or (bool(node.graphs()) and len(node.inputs) > 1)
+        broadcasts = (node.op in ELEMENTWISE or bool(node.graphs())) and len(node.inputs) > 1
         fits = all(a in (1, b) for a, b in zip(own[::-1], full[::-1], strict=False))
         return broadcasts and fits and len(own) <= len(full) and full == node.outputs[0].shape
 

@@ -15,8 +15,17 @@ import numpy as np
 from jax import lax
 from jax.extend import core
 
+from tracer.gradients.closures import (
+    Closures,
+    closures_of,
+    constants_in,
+    is_tracer,
+    with_constants_as_inputs,
+)
+from tracer.gradients.intercepting import intercepted
 from tracer.gradients.recording import Recorder, UsesRefs
-from tracer.ir.graph import Constant, Graph, Value
+from tracer.ir import compat
+from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import from_jaxpr
 from tracer.ir.sources import function_name
 from tracer.ir.tracing import Inner, inner_functions
@@ -33,6 +42,7 @@ NEEDS_VALUES = (
 class Captured:
     graph: Graph
     operands: Sequence[Any]
+    closures: Closures
     finish: Callable[[Sequence[Any]], Any]  # from the graph's results to the function's
     eager: bool
 
@@ -41,16 +51,12 @@ def capture_call(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> Captured:
     fn, arguments, write_back = _apart_from_modules(fn, (args, kwargs))
-    with inner_functions(Inner.PLAIN):
+    with inner_functions(Inner.PLAIN), compat.classic_scans():
         try:
             captured = _stage(fn, arguments) if _is_staging() else _record(fn, arguments)
         except UsesRefs:
             captured = _stage(fn, arguments)
     return replace(captured, finish=lambda results: write_back(captured.finish(results)))
-
-
-def is_tracer(leaf: Any) -> bool:
-    return isinstance(leaf, jax.core.Tracer)
 
 
 def is_float(leaf: Any) -> bool:
@@ -81,23 +87,19 @@ def _stage(fn: Callable[..., Any], arguments: Any) -> Captured:
     finishers = []
 
     def call() -> list[Any]:
-        tracers, finish = _split(fn(arguments))
+        with intercepted():
+            tracers, finish = _split(fn(arguments))
         finishers.append(finish)
         return tracers
 
     call.__name__ = call.__qualname__ = function_name(fn)
-    graph = from_jaxpr(jax.make_jaxpr(call)())
-    read = (*(value for node in graph.nodes for value in node.inputs), *graph.outputs)
-    closed_over = {
-        value: value.data
-        for value in read
-        if isinstance(value, Constant) and (is_tracer(value.data) or not value.is_array)
-    }
-    inputs: dict[Value, Value] = {value: Value(value.type) for value in closed_over}
-    nodes = (node.with_inputs([inputs.get(v, v) for v in node.inputs]) for node in graph.nodes)
-    outputs = (inputs.get(value, value) for value in graph.outputs)
-    graph = Graph(tuple(inputs.values()), tuple(nodes), tuple(outputs), graph.debug_info)
-    return Captured(graph, list(closed_over.values()), finishers[0], eager=False)
+    jaxpr = jax.make_jaxpr(call)()
+    traced = from_jaxpr(jaxpr)
+    closed_over = [x for x in constants_in(traced) if is_tracer(x.data) or not x.is_array]
+    graph = with_constants_as_inputs(traced, closed_over)
+    operands = {value: x.data for value, x in zip(graph.inputs, closed_over, strict=True)}
+    closures = closures_of(graph, jaxpr, operands)
+    return Captured(graph, list(operands.values()), closures, finishers[0], eager=False)
 
 
 def _record(fn: Callable[..., Any], arguments: Any) -> Captured:
@@ -109,8 +111,8 @@ def _record(fn: Callable[..., Any], arguments: Any) -> Captured:
         )
     with core.set_current_trace(recorder):
         tracers, finish = _split(fn(arguments))
-    recorder.invalidate()
-    return Captured(*recorder.finish(tracers), finish, eager=True)
+    graph, operands, closures = recorder.finish(tracers)
+    return Captured(graph, operands, closures, finish, eager=True)
 
 
 def _apart_from_modules(fn: Callable[..., Any], arguments: Any) -> tuple[Any, Any, Any]:

@@ -12,8 +12,10 @@ from typing import Any
 from jax.extend import core
 from jax.interpreters import ad
 
+from tracer.ir import compat
 from tracer.ir.folding import Folder, Known
 from tracer.ir.graph import Constant, Graph, Node, Value
+from tracer.ir.ops import Scatter
 
 
 @dataclass(frozen=True, eq=False)
@@ -29,24 +31,24 @@ class Selected:
 class NotOverwritten:
     """The value is used where a scatter, whose indices are the condition, does not write."""
 
-    params: Mapping[str, Any]
-    update_shape: tuple[int, ...]
+    scatter: Scatter
 
 
 marker_p = core.Primitive("tracer_marker")
-marker_p.def_abstract_eval(lambda condition, x, choice: x)
+marker_p.def_abstract_eval(lambda condition, x, **params: x)
 
 
-def _jvp(operands: Any, tangents: Any, *, choice: Any) -> Any:
-    (condition, x), tangent = operands, tangents[1]
-    return x, tangent if type(tangent) is ad.Zero else marker_p.bind(
-        condition, tangent, choice=choice
-    )
+def _jvp(operands: Any, tangents: Any, **params: Any) -> Any:
+    condition, x = operands
+    tangent = tangents[1]
+    if type(tangent) is not ad.Zero:
+        tangent = marker_p.bind(condition, tangent, **params)
+    return x, tangent
 
 
-def _transpose(cotangent: Any, condition: Any, _: Any, *, choice: Any) -> Any:
+def _transpose(cotangent: Any, condition: Any, _: Any, **params: Any) -> Any:
     is_zero = type(cotangent) is ad.Zero
-    return None, None if is_zero else marker_p.bind(condition, cotangent, choice=choice)
+    return None, None if is_zero else marker_p.bind(condition, cotangent, **params)
 
 
 ad.primitive_jvps[marker_p] = _jvp
@@ -61,16 +63,31 @@ def without_markers(graph: Graph) -> Graph:
     return graph.map_all(_unmark)
 
 
+def applies_function(node: Node) -> bool:
+    """Whether it is the scatter of `.at[].apply`, which reads the elements that it overwrites."""
+    return node.op == "scatter" and node.params["update_jaxpr"] is not None
+
+
 def _mark(graph: Graph) -> Graph:
     producers = {value: node for node in graph.nodes for value in node.outputs}
     folder, nodes = Folder(producers), []
+    lifetime = compat.new_lifetime()
     for node in graph.nodes:
         inputs = list(node.inputs)
         for at, condition, choice in _choices(node, producers, folder):
             if not isinstance(inputs[at], Constant):
-                operands, inputs[at] = (condition, inputs[at]), Value(inputs[at].type)
-                rest = ({"choice": choice}, frozenset[Any](), node.source, node.context)
-                nodes.append(Node(marker_p, operands, (inputs[at],), *rest))
+                marked = Value(inputs[at].type)
+                marker = Node(
+                    marker_p,
+                    inputs=(condition, inputs[at]),
+                    outputs=(marked,),
+                    params={"choice": choice, "lifetime": lifetime},
+                    effects=frozenset(),
+                    source=node.source,
+                    context=node.context,
+                )
+                nodes.append(marker)
+                inputs[at] = marked
         nodes.append(node.with_inputs(inputs))
     return graph.with_body(nodes, graph.outputs)
 
@@ -82,7 +99,8 @@ def _choices(
     if node.op not in ("select_n", "scatter") or not node.outputs[0].is_inexact:
         return
     if node.op == "scatter":
-        yield 0, node.inputs[1], NotOverwritten(node.params, node.inputs[2].shape)
+        if not applies_function(node):
+            yield 0, node.inputs[1], NotOverwritten(Scatter(node))
         return
     condition = node.inputs[0]
     axes = tuple(range(len(condition.shape)))

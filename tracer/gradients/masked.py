@@ -16,83 +16,115 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from tracer.compiler.pipeline import PassSkippedWarning
+from tracer.gradients.closures import Closures, tracers_in, with_constants_as_inputs
+from tracer.gradients.intercepting import intercepted
 from tracer.gradients.liveness import clean_dead_products
 from tracer.gradients.markers import mark_choices, without_markers
+from tracer.gradients.opaque import warn_of_hidden_bodies
 from tracer.gradients.primitives import Arrays, Batch, Linear, derived_p
 from tracer.ir import compat
 from tracer.ir.cleanup import merge_duplicates, remove_dead_code, without_debug_calls
 from tracer.ir.graph import Constant, Graph, Node, Value
+from tracer.ir.hijax import as_classic
 from tracer.ir.inlining import CUSTOM_CALLS, inline_calls, repeated_calls
 from tracer.ir.jaxprs import as_function, to_jaxpr, trace_graph
 
 Function = Callable[..., list[Any]]
 
 
-def masked_function(graph: Graph) -> Function:
+def masked_function(graph: Graph, closures: Closures | None = None) -> Function:
     """Replay `graph` as one operation that has our derivative."""
     # What is only handed on stays outside, or a scan would store its weights at every step.
     inputs = set(graph.inputs)
     made = (v for v in graph.outputs if v not in inputs and not isinstance(v, Constant))
     inner = graph.with_body(graph.nodes, list(dict.fromkeys(made)))
-    params = {"value": to_jaxpr(inner), "derivative": Masked(lambda: inner)}
+    run = _as_one_operation(inner, closures)
 
     def call(*operands: Any) -> list[Any]:
         found = dict(zip(graph.inputs, operands, strict=True))
-        found.update(zip(inner.outputs, derived_p.bind(*operands, **params), strict=True))
+        found.update(zip(inner.outputs, run(*operands), strict=True))
         return [v.data if isinstance(v, Constant) else found[v] for v in graph.outputs]
 
     return call
+
+
+def _as_one_operation(
+    graph: Graph, closures: Closures | None, meaning: Function | None = None
+) -> Function:
+    """A function that computes `graph`, and is differentiated as `meaning`, if that is given."""
+    # A custom rule may have brought in tracers of an outer transformation, which a param hides.
+    outer = tracers_in(graph)
+    lifted = with_constants_as_inputs(graph, outer)
+
+    def traced_meaning() -> Graph:
+        if meaning is None:
+            return lifted
+        count = len(graph.inputs)
+        return trace_graph(lambda *given: meaning(*given[:count]), _types(lifted.inputs))
+
+    params = {"value": to_jaxpr(lifted), "derivative": Masked(traced_meaning, closures)}
+    return lambda *operands: derived_p.bind(*operands, *(each.data for each in outer), **params)
 
 
 def is_masked(node: Node) -> bool:
     return node.primitive is derived_p and isinstance(node.params["derivative"], Masked)
 
 
+def has_own_derivative(node: Node) -> bool:
+    """Whether a custom derivative or a user's rule says how to differentiate `node`."""
+    return node.op in CUSTOM_CALLS and not is_masked(node)
+
+
 def flatten(graph: Graph) -> Graph:
     """Open every call that has no derivative of its own, and merge what is computed twice."""
-    nodes = (node for each in graph.walk() for node in each.nodes)
-    keep = {node for node in nodes if node.op in CUSTOM_CALLS and not is_masked(node)}
-    opened = inline_calls(
-        graph, (keep | repeated_calls(graph)) if graph.too_large_to_inline else keep
-    )
+    graph = as_classic(graph)  # JAX cannot linearise every hijax call, nor would markers stay seen
+    keep = {node for each in graph.walk() for node in each.nodes if has_own_derivative(node)}
+    if graph.too_large_to_inline:
+        keep |= repeated_calls(graph)
+    opened = inline_calls(graph, keep)
     return opened.map_all(lambda each: merge_duplicates(remove_dead_code(each)))
 
 
 class Masked:
     """Differentiates `meaning()`, a graph that equals the operation's value."""
 
-    def __init__(self, meaning: Callable[[], Graph]) -> None:
-        self._meaning = functools.cache(meaning)
+    def __init__(self, meaning: Callable[[], Graph], closures: Closures | None = None) -> None:
+        self._meaning, self._closures = functools.cache(meaning), closures
         self._linearised: dict[tuple[int, ...], Linearised] = {}
 
     def linearise(
         self, value: core.ClosedJaxpr, operands: Arrays, active: tuple[int, ...]
     ) -> tuple[Arrays, Arrays, Linear]:
         if active not in self._linearised:
-            self._linearised[active] = Linearised(self._meaning(), active)
+            self._linearised[active] = Linearised(self._meaning(), active, self._closures)
         linearised, count = self._linearised[active], len(value.out_avals)
         found = linearised.run_forward(*operands)
         results = [jnp.asarray(each) for each in found[:count]]
         return results, [*operands, *found[count:]], linearised.linear
 
     def batched(self, batch: Batch, value: core.ClosedJaxpr) -> "Masked":
+        types = value.in_avals
+
         def meaning(*operands: Any) -> list[Any]:
-            results = batch.vmap(as_function(self._meaning()), batch.inputs)(*operands)
+            with intercepted():
+                results = batch.vmap(as_function(self._meaning()), batch.inputs)(*operands)
             return [
                 result[0] if at is None else jnp.moveaxis(result, 0, at)
                 for result, at in zip(results, batch.outputs, strict=True)
             ]
 
-        return Masked(lambda: trace_graph(meaning, value.in_avals))
+        return Masked(lambda: trace_graph(meaning, types))
 
 
 class Linearised:
     """A graph's `forward` part, which also returns residuals, and its derivative given those."""
 
-    def __init__(self, graph: Graph, active: Sequence[int]) -> None:
-        self._graph, self._active = graph, active
+    def __init__(self, graph: Graph, active: Sequence[int], closures: Closures | None) -> None:
+        self._graph, self._active, self._closures = graph, active, closures
         inexact = [at for at, value in enumerate(graph.outputs) if value.is_inexact]
-        marked, trees = as_function(mark_choices(flatten(graph))), []
+        flat = flatten(graph)
+        warn_of_hidden_bodies(flat, (flat.inputs[at] for at in active))
+        marked, trees = as_function(mark_choices(flat)), []
 
         def forward(*operands: Any) -> list[Any]:
             def of_active(*given: Any) -> tuple[list[Any], list[Any]]:
@@ -107,6 +139,8 @@ class Linearised:
             return [*results, *residuals]
 
         self.forward = without_markers(trace_graph(forward, _types(graph.inputs)))
+        if closures is not None:
+            self.forward = closures.resolve(self.forward, active)
         self._residual_types = _types(self.forward.outputs[len(graph.outputs) :])
         count = len(self._residual_types)
         tangent = trace_graph(
@@ -116,7 +150,7 @@ class Linearised:
         reached = tangent.reached_from(tangent.inputs[count:])
         moving = {at: v for at, v in zip(inexact, tangent.outputs, strict=True) if v in reached}
         self._tangent = tangent.with_body(tangent.nodes, list(moving.values()))
-        self.run_forward = masked_function(self.forward)
+        self.run_forward = masked_function(self.forward, closures)
         self._pullbacks: dict[tuple[int, ...], tuple[Function, list[int]]] = {}
         self.linear = Linear(
             forward=lambda residuals, tangents: self._push(*residuals, *tangents),
@@ -126,7 +160,7 @@ class Linearised:
         )
 
     def backward(self, given: Sequence[int]) -> tuple[Graph, list[int], bool]:
-        """The graph from residuals and the cotangents at `given` to gradients.
+        """The graph from operands, residuals and the cotangents at `given` to gradients.
 
         Also which of the active inputs those gradients belong to, and whether any was cleaned.
         """
@@ -150,24 +184,31 @@ class Linearised:
         graph = cleaned or without_markers(plain)
         outputs = [value for value, alive in zip(graph.outputs, live, strict=True) if alive]
         connected = [at for at, alive in zip(connected, live, strict=True) if alive]
-        return graph.with_body(graph.nodes, outputs), connected, cleaned is not None
+        graph = self._after_operands(graph.with_body(graph.nodes, outputs))
+        return graph, connected, cleaned is not None
 
     @functools.cached_property
     def _push(self) -> Function:
-        return self._of_operands(without_markers(self._tangent), masked=True)
+        return self._runner(self._after_operands(without_markers(self._tangent)), masked=True)
 
     def _pull(self, residuals: Arrays, cotangents: Arrays) -> list[Any]:
         given = tuple(at for at, each in enumerate(cotangents) if each is not None)
         if given not in self._pullbacks:
             graph, connected, cleaned = self.backward(given)
-            self._pullbacks[given] = self._of_operands(graph, masked=cleaned), connected
+            self._pullbacks[given] = self._runner(graph, masked=cleaned), connected
         run, connected = self._pullbacks[given]
         found = run(*residuals, *(cotangents[at] for at in given))
         gradients = dict(zip(connected, map(jnp.asarray, found), strict=True))
         return [gradients.get(at) for at in range(len(self._active))]
 
-    def _of_operands(self, graph: Graph, masked: bool) -> Function:
-        """`graph`, which takes residuals, as a function that takes the operands before them.
+    def _after_operands(self, graph: Graph) -> Graph:
+        """`graph`, which now takes the operands before its own inputs."""
+        inputs = (*(Value(each.type) for each in self._graph.inputs), *graph.inputs)
+        graph = Graph(inputs, graph.nodes, graph.outputs, graph.debug_info)
+        return graph if self._closures is None else self._closures.resolve(graph)
+
+    def _runner(self, graph: Graph, masked: bool) -> Function:
+        """`graph`, which takes the operands and then the residuals, as a function.
 
         Liveness does not survive the trip from `graph` back to `forward`. So if JAX differentiates
         the result once more, it gets one graph that computes the residuals anew.
@@ -175,16 +216,15 @@ class Linearised:
         first, count = len(self._graph.inputs), len(self._residual_types)
         quiet = without_debug_calls(self.forward) if masked else None
         if quiet is None or any(node.effects for node in quiet.nodes):
-            return lambda *operands: as_function(graph)(*operands[first:])
+            return as_function(graph)
+
+        result_count = len(self._graph.outputs)
 
         def whole(*operands: Any) -> list[Any]:
-            residuals = as_function(quiet)(*operands[:first])[len(self._graph.outputs) :]
-            return as_function(graph)(*residuals, *operands[first + count :])
+            residuals = as_function(quiet)(*operands[:first])[result_count:]
+            return as_function(graph)(*operands[:first], *residuals, *operands[first + count :])
 
-        inputs = (*(Value(each.type) for each in self._graph.inputs), *graph.inputs)
-        value = to_jaxpr(Graph(inputs, graph.nodes, graph.outputs, graph.debug_info))
-        derivative = Masked(lambda: trace_graph(whole, _types(inputs)))
-        return functools.partial(derived_p.bind, value=value, derivative=derivative)
+        return _as_one_operation(graph, self._closures, whole)
 
 
 def _types(values: Sequence[Value]) -> list[Any]:

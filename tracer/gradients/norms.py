@@ -7,15 +7,14 @@ from jax import Array, lax
 
 from tracer.gradients.adapter import with_rule
 from tracer.ir.graph import Graph, Node, Value
+from tracer.ir.ops import RESHAPES, Dot
 from tracer.rewrites.patterns import op, var
 from tracer.rewrites.rule import rewrite
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.site import Site
 
 _MAX_TERMS = 64
-_PASS_ON = frozenset(
-    {"reduce_sum", "broadcast_in_dim", "reshape", "squeeze", "convert_element_type"}
-)
+_PASS_ON = RESHAPES | {"reduce_sum", "convert_element_type"}
 
 
 def _squared(node: Node | None, site: Site) -> Value | None:
@@ -36,9 +35,9 @@ def _is_square(node: Node, site: Site) -> bool:
         conjugates = (site.producer(each) for each in product.inputs)
         return any(x and x.op == "conj" and x.inputs[0] in product.inputs for x in conjugates)
     if node.op == "dot_general" and node.inputs[0] is node.inputs[1]:
-        contracted, batch = node.params["dimension_numbers"]
-        paired = len(contracted[0]) + len(batch[0]) == len(node.inputs[0].shape)
-        return paired and contracted[0] == contracted[1] and batch[0] == batch[1]
+        dot = Dot(node)
+        is_paired = dot.contracted[0] == dot.contracted[1] and dot.batch[0] == dot.batch[1]
+        return is_paired and not dot.free(0)
     return _squared(node, site) is not None
 
 

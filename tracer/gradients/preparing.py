@@ -6,6 +6,8 @@ from typing import Any
 
 from tracer.compiler.options import Options
 from tracer.compiler.pipeline import PassSkippedWarning, Pipeline
+from tracer.gradients.booleans import with_products_as_masks
+from tracer.gradients.closures import Closures
 from tracer.gradients.masked import flatten, masked_function
 from tracer.gradients.norms import SQUARED_NORMS, with_flat_norms
 from tracer.gradients.registry import Rules
@@ -19,7 +21,7 @@ from tracer.rules.stability.stabilisers import STABILISERS
 
 def prepare(graph: Graph, rules: Rules, function: str) -> Graph:
     """Rules go on first, so that no stabiliser takes away an operation that has one."""
-    graph = flatten(rules.attach(graph, function))
+    graph = _with_boolean_masks(flatten(rules.attach(graph, function)), function)
     unknown = (None,) * len(graph.inputs), (False,) * len(graph.inputs)
     # A gradient must not depend on where it is computed, so the target says nothing of that.
     target = Target("", "relaxed", *unknown, partitioned=False, outermost=False)
@@ -31,11 +33,21 @@ def prepare(graph: Graph, rules: Rules, function: str) -> Graph:
     return graph.map_all(lambda each: with_flat_norms(each, scope))
 
 
-def with_our_derivatives(graph: Graph, function: str) -> Callable[..., list[Any]]:
+def _with_boolean_masks(graph: Graph, function: str) -> Graph:
+    try:
+        return with_products_as_masks(graph)
+    except Exception as error:
+        warn(function, f"Skipped the pass 'boolean products': {type(error).__name__}: {error}")
+        return graph
+
+
+def with_our_derivatives(
+    graph: Graph, function: str, closures: Closures | None
+) -> Callable[..., list[Any]]:
     if any(node.involves_refs for node in graph.nodes):
         warn(function, "Skipped the pass 'masks': the function uses refs.")
         return as_function(graph)
-    return masked_function(graph)
+    return masked_function(graph, closures)
 
 
 def warn(function: str, problem: str) -> None:

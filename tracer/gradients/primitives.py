@@ -11,9 +11,11 @@ from typing import Any, Protocol
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend import core
 from jax.interpreters import ad, batching, mlir
 
+from tracer.gradients.intercepting import intercepted
 from tracer.ir import compat
 from tracer.ir.optimised import transpose_call
 
@@ -91,7 +93,8 @@ def _jvp(operands: Arrays, tangents: Arrays, *, value: Any, derivative: Derivati
     pushed: dict[int, Any] = {}
     if active:
         results, residuals, linear = derivative.linearise(value, operands, active)
-        found = linear_p.bind(*residuals, *(tangents[at] for at in active), linear=linear)
+        given = [*residuals, *(tangents[at] for at in active)]
+        found = linear_p.bind(*given, linear=linear, lifetime=compat.new_lifetime())
         pushed = dict(zip(linear.outputs, found, strict=True))
     else:
         results = derived_p.bind(*operands, value=value, derivative=derivative)
@@ -102,18 +105,50 @@ def _jvp(operands: Arrays, tangents: Arrays, *, value: Any, derivative: Derivati
 def _batch(
     axis: Any, operands: Arrays, dimensions: Dimensions, *, value: Any, derivative: Derivative
 ) -> Any:
-    value, found = compat.batch_jaxpr(value, axis, dimensions)
+    batched, by_value = compat.batch_jaxpr(value, axis, dimensions)
+    value, found = _batched_as_rules_are(value, batched, Batch(axis, tuple(dimensions), by_value))
     if any(each is not None for each in (*dimensions, *found)):
         derivative = derivative.batched(Batch(axis, tuple(dimensions), found), value)
     return derived_p.bind(*operands, value=value, derivative=derivative), found
 
 
-def _push_forward(*operands: Any, linear: Linear) -> Any:
+def _batched_as_rules_are(
+    value: core.ClosedJaxpr, batched: core.ClosedJaxpr, batch: Batch
+) -> tuple[core.ClosedJaxpr, Dimensions]:
+    """A result that all examples share needs a copy for each if a custom rule tells them apart."""
+    has_rules = any(
+        eqn.primitive.name in ("custom_jvp_call", "custom_vjp_call") for eqn in value.eqns
+    )
+    if not has_rules or None not in batch.outputs or all(at is None for at in batch.inputs):
+        return batched, batch.outputs
+    copied: list[bool] = []
+
+    def note(*operands: Any) -> None:
+        results = core.jaxpr_as_fun(value)(*operands)
+        pairs = zip(results, batch.outputs, strict=True)
+        copied.extend(at is None and compat.is_batched(result) for result, at in pairs)
+
+    def probe(*operands: Any) -> None:
+        with intercepted():
+            batch.vmap(note, batch.inputs)(*operands)
+
+    def with_copies(*operands: Any) -> list[Any]:
+        pairs = zip(core.jaxpr_as_fun(batched)(*operands), copied, strict=True)
+        return [lax.broadcast(x, [batch.axis.size]) if copy else x for x, copy in pairs]
+
+    jax.make_jaxpr(probe)(*batched.in_avals)
+    if not any(copied):
+        return batched, batch.outputs
+    outputs = tuple(0 if copy else at for at, copy in zip(batch.outputs, copied, strict=True))
+    return jax.make_jaxpr(with_copies)(*batched.in_avals), outputs
+
+
+def _push_forward(*operands: Any, linear: Linear, lifetime: Any) -> Any:
     count = linear.residual_count
     return list(linear.forward(operands[:count], operands[count:]))
 
 
-def _pull_back(cotangents: Arrays, *operands: Any, linear: Linear) -> Any:
+def _pull_back(cotangents: Arrays, *operands: Any, linear: Linear, lifetime: Any) -> Any:
     count = linear.residual_count
     given = [None if type(each) is ad.Zero else each for each in cotangents]
     if all(each is None for each in given):
@@ -133,6 +168,6 @@ ad.primitive_transposes[derived_p] = lambda *args, value, **_: transpose_call(va
 batching.fancy_primitive_batchers[derived_p] = _batch
 compat.checkify_as_call(derived_p, "value")
 
-linear_p.def_abstract_eval(lambda *_, linear: list(linear.outputs.values()))
+linear_p.def_abstract_eval(lambda *_, linear, lifetime: list(linear.outputs.values()))
 mlir.register_lowering(linear_p, mlir.lower_fun(_push_forward))
 ad.primitive_transposes[linear_p] = _pull_back

@@ -4,19 +4,27 @@ Operations on tracers are written into a graph and not run. Once the function co
 (a comparison, an index, `stop_gradient`), all that is pending runs on plain values, silently.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
+from tracer.gradients.booleans import KEEP_BOOLEANS, Booleans, labelled_as_cast
+from tracer.gradients.buffers import Snapshots
+from tracer.gradients.closures import Closures, constants_in, is_tracer, with_values_replaced
+from tracer.gradients.intercepting import Intercepting, Process, kept_boolean
+from tracer.gradients.tangents import with_tangents
 from tracer.ir import compat
 from tracer.ir.cleanup import without_debug_calls
-from tracer.ir.graph import Constant, Graph, Node, Value
-from tracer.ir.jaxprs import bind_node, from_jaxpr
+from tracer.ir.graph import GRAPH_PARAMS, Constant, Graph, Node, Value
+from tracer.ir.inlining import splice
+from tracer.ir.jaxprs import bind_node, from_jaxpr, trace_graph
 from tracer.ir.sources import called_from
 
 
@@ -33,93 +41,172 @@ class _Recorded(jax.core.Tracer):  # type: ignore[type-arg]
 
     def to_concrete_value(self) -> Any:
         plain = self._trace.plain_value(self.value)
-        return plain.to_concrete_value() if isinstance(plain, jax.core.Tracer) else plain
+        return plain.to_concrete_value() if is_tracer(plain) else plain
+
+    # Under jax.grad a value that has no tangent, such as a rounded one, is a plain array.
+    def __float__(self) -> float:
+        plain = self._trace.without_tangent(self.value)
+        return super().__float__() if plain is None else float(plain)
+
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        plain = self._trace.without_tangent(self.value)
+        if plain is None:
+            raise jax.errors.TracerArrayConversionError(self)
+        return plain.__array__(*args, **kwargs)
 
 
-class Recorder(jax.core.Trace):
+class Recorder(Intercepting):
     def __init__(self, function: str) -> None:
         super().__init__()
         self._debug_info = core.DebugInfo("tracer.grad", function, None, None)
-        self._outer = core.find_top_trace(())
-        self.requires_low = self._outer.requires_low
         self._inputs: dict[int, Value] = {}  # by the id of the operand
         self._operands: dict[Value, Any] = {}
         self._nodes: list[Node] = []
         self._plain: dict[Value, Any] = {}
         self._evaluated = 0
+        self._snapshots = Snapshots()
+        # The plain arrays that were cast from booleans, by id.
+        self._casts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
     def lift(self, array: Any) -> Any:
         """Have operations on a plain array recorded too."""
-        return _Recorded(self, self._value_of(jax.numpy.asarray(array)))
+        return _Recorded(self, self._value_of(jnp.asarray(self._snapshots.take(array))))
 
-    def finish(self, results: Sequence[Any]) -> tuple[Graph, list[Any]]:
-        """The graph that computes `results`, and its operands."""
+    def finish(self, results: Sequence[Any]) -> tuple[Graph, list[Any], Closures]:
+        """The graph that computes `results`, its operands, and what its rules may close over."""
+        self._snapshots.check_rules()
         outputs = tuple(map(self._value_of, results))
-        graph = Graph(tuple(self._operands), tuple(self._nodes), outputs, self._debug_info)
-        return graph, list(self._operands.values())
+        graph = self._snapshots.as_watched(self._graph(self._nodes, outputs))
+        operands = self._operands
+        # A rule's closure may keep this trace alive, which must not keep the arrays alive too.
+        self._operands, self._nodes, self._plain = {}, [], {}
+        self._snapshots = Snapshots()
+        return graph, list(operands.values()), Closures(graph, operands, self._find)
 
     def plain_value(self, value: Value) -> Any:
         """None if it depends on an effect, which must run only once."""
-        with core.set_current_trace(self._outer):
-            for node in self._nodes[self._evaluated :]:
+        with core.set_current_trace(self.parent_trace):
+            pending = self._snapshots.as_watched(self._graph(self._nodes[self._evaluated :], ()))
+            for node in pending.nodes:
                 self._evaluate(node)
             self._evaluated = len(self._nodes)
             return self._look_up(value)
 
+    def without_tangent(self, value: Value) -> Any:
+        """Its plain value, or None if it has a tangent."""
+        sources = [x for x, operand in self._operands.items() if _may_have_gradient(operand)]
+        moving = with_tangents(self._graph(self._nodes, ()), sources)
+        return None if value in moving else self.plain_value(value)
+
     def stage_value(self, value: Any) -> Any:
-        return value if isinstance(value, _Recorded) else self._outer.stage_value(value)
+        if isinstance(value, _Recorded):
+            return value
+        return self.parent_trace.stage_value(self._snapshots.take(value))
 
     def process_primitive(self, primitive: Any, operands: Any, params: Any, /) -> Any:
-        def process(trace: Any) -> Any:
-            return primitive.bind_with_trace(trace, operands, types, params)
-
-        types = [jax.typeof(each) for each in operands]
         if getattr(primitive, "ref_primitive", False):
             raise UsesRefs
+        operands = [self._snapshots.take(each) for each in operands]
+        types = [jax.typeof(each) for each in operands]
+
+        def process(trace: Any) -> Any:
+            given = [self._showing_boolean(each) for each in operands]
+            return primitive.bind_with_trace(trace, given, types, params)
+
         if any(map(_may_have_gradient, operands)) or primitive.abstract_eval(*types, **params)[1]:
             return self._record(process, plain=primitive.name == "stop_gradient")
-        return process(self._outer)
+        results = primitive.bind_with_trace(self.parent_trace, operands, types, params)
+        reads_boolean = any(self._is_cast(x) or jax.typeof(x).dtype == bool for x in operands)
+        has_body = primitive.name in GRAPH_PARAMS or primitive.is_high(*types, **params)
+        if has_body or (reads_boolean and primitive.name in KEEP_BOOLEANS):
+            self._note_casts(self._trace(process)[0], compat.flatten_results(results)[0])
+        return results
 
-    # These hold Python functions, which may close over tracers: only tracing them tells.
-    def process_call(self, *args: Any, **params: Any) -> Any:
-        return self._record(lambda trace: trace.process_call(*args, **params))
+    def hand_on(self, process: Process, has_rule: bool = False) -> Any:
+        """These hold Python functions, which may close over tracers: only tracing them tells."""
+        return self._record(process, has_rule=has_rule)
 
-    def process_custom_jvp_call(self, *args: Any, **params: Any) -> Any:
-        return self._record(lambda trace: trace.process_custom_jvp_call(*args, **params))
-
-    def process_custom_vjp_call(self, *args: Any, **params: Any) -> Any:
-        return self._record(lambda trace: trace.process_custom_vjp_call(*args, **params))
-
-    def process_shard_map(self, *args: Any, **params: Any) -> Any:
-        return self._record(lambda trace: trace.process_shard_map(*args, **params))
-
-    def _record(self, process: Callable[[Any], Any], plain: bool = False) -> Any:
-        trees = []
+    def _trace(self, process: Process) -> tuple[Graph, Callable[[list[Any]], Any]]:
+        """The graph of one operation, and the way from its results to the operation's."""
+        packers = []
 
         def staged() -> list[Any]:
-            results, tree = compat.flatten_results(process(core.find_top_trace(())))
-            trees.append(tree)
+            results, pack = compat.flatten_results(process(core.find_top_trace(())))
+            packers.append(pack)
             return results
 
-        here = source_info_util.current()
-        with core.set_current_trace(self._outer):
+        with core.set_current_trace(self.parent_trace):
             graph = from_jaxpr(jax.make_jaxpr(staged)())
+            if self._casts:
+                graph = graph.map_all(self._showing_booleans)
+        return graph, packers[0]
+
+    def _record(self, process: Process, plain: bool = False, has_rule: bool = False) -> Any:
+        here = source_info_util.current()
+        graph, pack = self._trace(process)
         if any(node.involves_refs for node in graph.nodes):
             raise UsesRefs
+        self._snapshots.watch(graph, has_rule)
         for node in graph.nodes:
             source = called_from(node.source, here)
             self._nodes.append(replace(node, inputs=self._lifted(node.inputs), source=source))
-        return trees[0]([self._result(each, plain) for each in self._lifted(graph.outputs)])
+        traced = [x for x in constants_in(graph) if _may_have_gradient(x.data)]
+        reached = graph.reached_from(traced)
+        results = [
+            self._result(lifted, plain or value not in reached)
+            for value, lifted in zip(graph.outputs, self._lifted(graph.outputs), strict=True)
+        ]
+        if not all(isinstance(each, _Recorded) for each in results):
+            self._note_casts(graph, results, plain)
+        return pack(results)
+
+    def _note_casts(self, graph: Graph, results: Sequence[Any], plain: bool = False) -> None:
+        """A plain array does not show that it came from a boolean, so we remember it."""
+        casts = Booleans().within(graph)
+        if plain:  # the cast may be in an earlier operation
+            graph = self._graph(self._nodes, self._lifted(graph.outputs))
+            casts = Booleans().within(graph)
+        for value, result in zip(graph.outputs, results, strict=True):
+            if value in casts and value.dtype != bool and not isinstance(result, _Recorded):
+                self._casts[id(result)] = result
+
+    def _is_cast(self, array: Any) -> bool:
+        return self._casts.get(id(array)) is array
+
+    def _showing_boolean(self, operand: Any) -> Any:
+        """While an operation is traced: `operand`, in a form that shows where it came from."""
+        return labelled_as_cast(operand) if self._is_cast(operand) else kept_boolean(operand)
+
+    def _showing_booleans(self, graph: Graph) -> Graph:
+        """The same for the arrays that a body closes over."""
+        nodes: list[Node] = []
+        replaced = {}
+        for constant in constants_in(graph):
+            readers = (node for node in graph.nodes if constant in node.inputs)
+            if self._is_cast(constant.data) and (reader := next(readers, None)):
+                body = trace_graph(lambda x: [labelled_as_cast(x)], [constant.type])
+                added, (replaced[constant],) = splice(body, [constant], reader)
+                nodes += added
+        rest = with_values_replaced(graph, replaced)
+        return graph.with_body([*nodes, *rest.nodes], rest.outputs)
+
+    def _graph(self, nodes: Sequence[Node], outputs: Sequence[Value]) -> Graph:
+        return Graph(tuple(self._operands), tuple(nodes), tuple(outputs), self._debug_info)
+
+    def _find(self, tracer: Any) -> Value | None:
+        return tracer.value if isinstance(tracer, _Recorded) and tracer._trace is self else None
 
     def _lifted(self, values: Sequence[Value]) -> tuple[Value, ...]:
         return tuple(
-            self._value_of(each.data) if isinstance(each, Constant) and not each.literal else each
+            self._value_of(self._snapshots.take(each.data))
+            if isinstance(each, Constant) and not each.literal
+            else each
             for each in values
         )
 
     def _value_of(self, array: Any) -> Value:
-        if isinstance(array, _Recorded) and array._trace is self:
-            return array.value
+        if (own := self._find(array)) is not None:
+            return own
         value = self._inputs.setdefault(id(array), Value(jax.typeof(array)))
         self._operands[value] = array
         return value
@@ -132,22 +219,18 @@ class Recorder(jax.core.Trace):
 
     def _result(self, value: Value, plain: bool) -> Any:
         if isinstance(value, Constant):
-            return jax.numpy.asarray(value.data)
+            return jnp.asarray(value.data)
         found = self.plain_value(value) if plain or not value.is_inexact else None
         return _Recorded(self, value) if found is None else found
 
     def _evaluate(self, node: Node) -> None:
         operands = [self._look_up(value) for value in node.inputs]
-        quiet = (
-            without_debug_calls(Graph((), (node,), (), self._debug_info)).nodes
-            if node.effects
-            else (node,)
-        )
+        quiet = without_debug_calls(self._graph([node], ())).nodes if node.effects else (node,)
         if quiet and not quiet[0].effects and all(each is not None for each in operands):
             self._plain.update(zip(node.outputs, bind_node(quiet[0], operands), strict=True))
 
 
 def _may_have_gradient(operand: Any) -> bool:
-    if not isinstance(operand, jax.core.Tracer):
+    if not is_tracer(operand):
         return False
     return isinstance(operand, _Recorded) or jax.dtypes.issubdtype(operand.dtype, np.inexact)

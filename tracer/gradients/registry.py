@@ -12,11 +12,10 @@ import jax.scipy.special
 from jax.extend.core import Primitive
 
 from tracer.gradients.adapter import with_rule
-from tracer.gradients.masked import is_masked
+from tracer.gradients.masked import has_own_derivative, is_masked
 from tracer.gradients.primitives import derived_p
 from tracer.gradients.ties import is_part_of_formula
 from tracer.ir.graph import Graph, Node
-from tracer.ir.inlining import CUSTOM_CALLS
 from tracer.ir.ops import JAX_PRIMITIVES
 from tracer.ir.sources import function_name
 
@@ -84,7 +83,7 @@ class Rules:
             if applies and any(value.is_inexact for value in node.outputs):
                 node.map_graphs(visit)  # what it hides still counts as seen
                 return with_rule(node, name, rules[name], body.debug_info)
-            if node.op in CUSTOM_CALLS and not is_masked(node):
+            if has_own_derivative(node):
                 return node
             return node.map_graphs(lambda each: visit(each, in_formula))
 
@@ -105,7 +104,7 @@ def operation_name(node: Node) -> str:
         # `jnp.round` is a jit around the primitive `round`, which is what a rule should get.
         inner = (each.op for body in node.params["jaxpr"].walk() for each in body.nodes)
         return "jit" if name in JAX_PRIMITIVES and name in inner else name
-    if node.op in CUSTOM_CALLS and not is_masked(node):
+    if has_own_derivative(node):
         return node.graphs()[0].name.lstrip("_")
     return node.op.replace("-", "_")
 

@@ -3,41 +3,84 @@
 Otherwise each call would make new loop bodies, which XLA would compile again.
 """
 
+import functools
 import threading
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any
 
-import jax
 import numpy as np
 
-from tracer.ir.graph import Constant, Graph, Value, map_graph_params
+from tracer.ir import compat, hijax
+from tracer.ir.graph import Constant, Graph, Node, Value, map_graph_params
 
 Function = Callable[..., list[Any]]
 
 _CAPACITY = 16
 _WORTH_COMPILING = 50  # operations within calls, which jax.grad would not run one by one either
 
-_functions: OrderedDict[Hashable, tuple[Graph, Function]] = OrderedDict()
+
+class _Entry:
+    """Holds a function for as long as someone else holds the bodies that it was made from.
+
+    So what those bodies close over is freed with them, and their ids stay valid until then.
+    """
+
+    def __init__(self, function: Function, bodies: list[Any]) -> None:
+        self.function: Function | None = function
+        self._watchers = [weakref.ref(body, self._drop) for body in bodies]
+
+    def _drop(self, _: Any) -> None:
+        self.function = None
+
+
+_entries: OrderedDict[Hashable, _Entry] = OrderedDict()
 _lock = threading.Lock()
 
 
-def reused(graph: Graph, settings: Hashable, build: Callable[[], Function]) -> Function:
-    """`build()`, or what it gave for an equal graph. Only a graph that recurs is compiled."""
+def reused(graph: Graph, settings: Hashable, build: Callable[[Graph], Function]) -> Function:
+    """`build(graph)`, or what it gave for an equal graph. Only a graph that recurs is compiled."""
     key = (settings, *_describe(graph))
+    if not _is_hashable(key):
+        return build(graph)
     with _lock:
-        if key in _functions:
-            _functions.move_to_end(key)
-            return _functions[key][1]
-    function = build()
+        if key in _entries and (function := _entries[key].function) is not None:
+            _entries.move_to_end(key)
+            return function
+    function = build(_without_origins(graph))
     hidden = graph.expanded_size - len(graph.nodes)
     worthwhile = hidden > len(graph.nodes) + _WORTH_COMPILING
+    bodies = [_identity(body) for node in graph.nodes for body in node.graphs()]
     with _lock:
-        # The graph keeps alive the jaxprs whose ids are in the key.
-        _functions[key] = graph, jax.jit(function) if worthwhile else function
-        if len(_functions) > _CAPACITY:
-            _functions.popitem(last=False)
+        _entries[key] = _Entry(compat.jit(function) if worthwhile else function, bodies)
+        if len(_entries) > _CAPACITY:
+            _entries.popitem(last=False)
     return function
+
+
+def can_recur(graph: Graph) -> bool:
+    """JAX wraps the rules of a custom derivative anew at each call, so no two are equal."""
+    return not any(node.op in ("custom_jvp_call", "custom_vjp_call") for node in graph.nodes)
+
+
+def _is_hashable(key: Any) -> bool:
+    try:
+        hash(key)
+    except TypeError:
+        return False
+    return True
+
+
+def _identity(body: Graph) -> Any:
+    return body if body.origin is None else body.origin
+
+
+def _without_origins(graph: Graph) -> Graph:
+    detached = functools.cache(lambda body: replace(body, origin=None))
+    nodes = [hijax.without_original(node).map_graphs(detached) for node in graph.nodes]
+    return graph.with_body(nodes, graph.outputs)
 
 
 def _describe(graph: Graph) -> list[Hashable]:
@@ -50,9 +93,13 @@ def _describe(graph: Graph) -> list[Hashable]:
 
     parts: list[Hashable] = [value.type for value in graph.inputs]
     for node in graph.nodes:
-        params = map_graph_params(node.op, node.params, lambda body: id(body.origin or body))
-        # As text, because 0.0 == -0.0 and NaN equals nothing.
-        listed = (repr(x) if isinstance(x, float | np.inexact) else x for x in params.values())
-        parts.append((node.primitive, node.context, *map(name, node.inputs), *listed))
+        parts.append((node.primitive, node.context, *map(name, node.inputs), *_params(node)))
         numbers.update({value: len(numbers) + at for at, value in enumerate(node.outputs)})
     return [*parts, *map(name, graph.outputs)]
+
+
+def _params(node: Node) -> list[Hashable]:
+    params = hijax.without_original(node).params
+    params = map_graph_params(node.op, params, lambda body: id(_identity(body)))
+    # As text, because 0.0 == -0.0 and NaN equals nothing.
+    return [repr(x) if isinstance(x, float | np.inexact) else x for x in params.values()]

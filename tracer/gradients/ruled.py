@@ -11,12 +11,13 @@ import numpy as np
 from jax.extend import core
 
 from tracer.gradients.primitives import Arrays, Batch, Linear, derived_p
+from tracer.ir import ops
 from tracer.ir.graph import Constant, Graph, Value
 from tracer.ir.inlining import inline_calls
 from tracer.ir.jaxprs import as_function, trace_graph
 
-# Where their operands must all be linear, or zeros.
-_SUMS = {"add": 0, "add_any": 0, "sub": 0, "concatenate": 0, "pad": 0, "select_n": 1}
+# Their operands must all be linear, or zeros, but for the condition of a select.
+_ADD_UP = ops.SUMS | ops.JOINS | {"pad", "select_n"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,9 +103,9 @@ def _has_constant_term(graph: Graph, residual_count: int) -> bool:
         return value not in linear and value not in zeros
 
     for node in graph.nodes:
-        if node.op in ("broadcast_in_dim", "convert_element_type", "reshape", "pvary"):
+        if node.op in ops.KEEP_CONSTANTS:
             zeros.update(() if is_constant_term(node.inputs[0]) else node.outputs)
-        is_sum = node.op in _SUMS and node.outputs[0] in linear
-        if is_sum and any(map(is_constant_term, node.inputs[_SUMS[node.op] :])):
+        terms = node.inputs[1:] if node.op == "select_n" else node.inputs
+        if node.op in _ADD_UP and node.outputs[0] in linear and any(map(is_constant_term, terms)):
             return True
     return any(map(is_constant_term, graph.outputs))

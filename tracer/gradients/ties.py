@@ -1,24 +1,18 @@
 """Who gets the gradient of a maximum or minimum that several elements attain."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import Any, Literal, get_args
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from tracer.ir import compat
 from tracer.ir.graph import Node
 from tracer.ir.sources import calls_within_jax
 
 Ties = Literal["split", "first", "all"]
-
-_FORMULAS = tuple(
-    os.path.join(os.path.dirname(jax.__file__), "_src", each)
-    for each in ("nn", "scipy", "third_party", "random")
-)
 
 
 def tie_rules(ties: Ties) -> dict[str, Callable[..., Any]]:
@@ -37,8 +31,7 @@ def is_part_of_formula(node: Node) -> bool:
 
     These are smooth where their `max` and `min` tie, but only if both split the gradient.
     """
-    calls = calls_within_jax(node.source)
-    return any(x.co_name == "hypot" or x.co_filename.startswith(_FORMULAS) for x in calls)
+    return any(map(compat.is_formula_of_jax, calls_within_jax(node.source)))
 
 
 def _reduction(cotangent: Array, output: Array, x: Array, *, axes: Any, first: bool) -> Array:

@@ -72,7 +72,7 @@ class _Point:
         found, self._tree = jax.tree.flatten_with_path(args)
         self.paths, self._leaves = [path for path, _ in found], [leaf for _, leaf in found]
         self.arrays = {at: jnp.asarray(x) for at, x in enumerate(self._leaves) if is_float(x)}
-        graph, _, _ = capture_floats(fn, args, kwargs)
+        graph = capture_floats(fn, args, kwargs).graph
         moving = graph.reached_from(graph.inputs)
         inner = (v for each in [*graph.walk()][1:] for node in each.nodes for v in node.inputs)
         dtypes = {v.dtype for v in (*moving, *inner) if v.is_inexact and (v in moving or v.shape)}

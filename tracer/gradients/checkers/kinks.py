@@ -12,8 +12,8 @@ from tracer.gradients.capturing import is_float
 from tracer.gradients.checkers.stepping import Noted, Stepper, capture_floats, evaluate
 from tracer.ir.graph import Graph, Node, Value
 from tracer.ir.jaxprs import bind_node
+from tracer.ir.ops import STEPS
 
-_STEPS = frozenset({"sign", "floor", "ceil", "round"})
 # Their derivatives are constant on each piece, and so tell the pieces apart.
 _PIECEWISE_LINEAR = frozenset(
     {"abs", "max", "min", "clamp", "rem", "sort", "cummax", "cummin", "scatter-max", "scatter-min"}
@@ -25,7 +25,7 @@ def decisions(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
 ) -> list[bytes]:
     """Equal at two points if no comparison, maximum, rounding or the like comes out otherwise."""
-    graph, operands, _ = capture_floats(fn, args, kwargs)
+    graph, operands, _, _ = capture_floats(fn, args, kwargs)
     log = _Log()
     log.run(graph, list(map(Noted, operands)))
     return log.entries
@@ -52,7 +52,7 @@ def _decided(node: Node, operands: list[Any], results: list[Any]) -> list[Any]:
     discrete = [each for each in results if not is_float(each) and isinstance(each.dtype, np.dtype)]
     if any(map(jnp.iscomplexobj, operands)):
         return discrete
-    if node.op in _STEPS:
+    if node.op in STEPS:
         return results
     if node.op not in _PIECEWISE_LINEAR:
         return discrete
@@ -82,4 +82,4 @@ def _frozen_nodes(graph: Graph) -> set[Node]:
 
 
 def _is_continuous(node: Node) -> bool:
-    return node.op not in _STEPS and all(value.is_inexact for value in node.outputs)
+    return node.op not in STEPS and all(value.is_inexact for value in node.outputs)

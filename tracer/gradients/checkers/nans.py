@@ -10,11 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.source_info_util import SourceInfo, new_name_stack
 
+from tracer.gradients.booleans import with_products_as_masks
 from tracer.gradients.capturing import is_float
 from tracer.gradients.checkers.stepping import Noted, Stepper, capture_floats, evaluate
 from tracer.gradients.masked import Linearised
 from tracer.gradients.preparing import prepare
 from tracer.gradients.registry import Rules, operation_name
+from tracer.ir import compat
 from tracer.ir.graph import Graph, Node
 from tracer.ir.inlining import CUSTOM_CALLS
 from tracer.ir.sources import Line, function_name, user_line
@@ -45,7 +47,7 @@ def find_nan(
     None if none does: masked ones are passed over. The gradient is that of the sum of the results,
     by the arguments in `argnums`. By default that is all of them, taken in order.
     """
-    written, operands, leaves = capture_floats(fn, args, kwargs)
+    written, operands, leaves, closures = capture_floats(fn, args, kwargs)
     paths = [path for path, _ in jax.tree.flatten_with_path((args, kwargs))[0]]
     names = ["a closed-over array" if at is None else _argument_name(paths[at]) for at in leaves]
     chosen = range(len(args)) if argnums is None else np.atleast_1d(argnums)
@@ -61,10 +63,11 @@ def find_nan(
     if found := hunt.first_in(hunt.run(graph, inputs)):
         return found
     for active in filter(None, groups):
-        if found := _search_gradient(hunt, graph, inputs, active):
+        if found := _search_gradient(hunt, Linearised(graph, active, closures), inputs, graph):
             return found
     # What stabilisers mend still harms the function when it is called without tracer.
-    return hunt.first_in(hunt.run(_labelled(written, operations, ()), inputs))
+    masked = with_products_as_masks(written)
+    return hunt.first_in(hunt.run(_labelled(masked, operations, ()), inputs))
 
 
 def _argument_name(path: Sequence[Any]) -> str:
@@ -78,19 +81,19 @@ def _is_within(path: Sequence[Any], position: int, args: Sequence[Any]) -> bool:
 
 
 def _search_gradient(
-    hunt: "_Hunt", graph: Graph, inputs: list[Noted], active: list[int]
+    hunt: "_Hunt", linearised: Linearised, inputs: list[Noted], graph: Graph
 ) -> NanOrigin | None:
-    linearised = Linearised(graph, active)
     types = list(linearised.linear.outputs.values())
     try:
         backward, _, _ = linearised.backward(range(len(types)))
     except ValueError as error:
-        if "Reverse-mode differentiation does not work" not in str(error):
+        if not compat.refuses_reverse_mode(error):
             raise
         return None  # a while_loop has no gradient to spoil
     residuals = hunt.run(linearised.forward, inputs)[len(graph.outputs) :]
     hunt.transposed = True
-    gradients = hunt.run(backward, residuals + [Noted(jnp.ones(t.shape, t.dtype)) for t in types])
+    cotangents = [Noted(jnp.ones(each.shape, each.dtype)) for each in types]
+    gradients = hunt.run(backward, [*inputs, *residuals, *cotangents])
     hunt.transposed = False
     return hunt.first_in(gradients)
 

@@ -7,10 +7,13 @@ import jax
 import jax.numpy as jnp
 
 from tracer.gradients.capturing import NEEDS_VALUES, capture_call, is_float
+from tracer.gradients.closures import Closures, closures_of
+from tracer.gradients.intercepting import intercepted
 from tracer.ir import compat
 from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.jaxprs import bind_node, from_jaxpr
+from tracer.ir.ops import Scan
 from tracer.ir.tracing import Inner, inner_functions
 
 
@@ -63,12 +66,14 @@ class Stepper:
         return carry
 
     def _scan(self, node: Node, operands: list[Noted]) -> list[Noted]:
-        span, order = compat.scan_carries(node.params), -1 if node.params["reverse"] else 1
-        carry, rows = operands[span.start : span.stop], []
-        for at in range(node.params["length"])[::order]:
-            sliced = jax.tree.map(lambda whole, at=at: whole[at], operands[span.stop :])
-            results = self.run(node.graphs()[0], [*operands[: span.start], *carry, *sliced])
-            carry, row = results[: len(span)], results[len(span) :]
+        scan = Scan(node)
+        fixed, carry, sequences = scan.split(operands)
+        order = -1 if node.params["reverse"] else 1
+        rows = []
+        for at in range(scan.length)[::order]:
+            sliced = jax.tree.map(lambda whole, at=at: whole[at], sequences)
+            results = self.run(scan.body, [*fixed, *carry, *sliced])
+            carry, row = results[: len(carry)], results[len(carry) :]
             rows.append(row)
         return carry + [_stack(column) for column in zip(*rows[::order], strict=True)]
 
@@ -85,10 +90,17 @@ def _stack(rows: Sequence[Noted]) -> Noted:
     return Noted(stacked, jnp.stack([blank if x.notes is None else x.notes for x in rows]))
 
 
+class OfFloats(NamedTuple):
+    graph: Graph  # without its debug calls
+    operands: list[Any]
+    leaves: list[int | None]  # which leaf of the arguments each operand is
+    closures: Closures
+
+
 def capture_floats(
     fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any]
-) -> tuple[Graph, list[Any], list[int | None]]:
-    """The silent graph of `fn`, its operands, and which leaf of the arguments each one is."""
+) -> OfFloats:
+    """`fn` as a function of its float arguments."""
     leaves, tree = jax.tree.flatten((args, kwargs))
     leaves = [jnp.asarray(each) if is_float(each) else each for each in leaves]
     floats = {at: each for at, each in enumerate(leaves) if is_float(each)}
@@ -99,15 +111,19 @@ def capture_floats(
         )
         return [each for each in jax.tree.leaves(fn(*args, **kwargs)) if is_float(each)]
 
+    def staged(given: dict[int, Any]) -> list[Any]:
+        with intercepted():
+            return of_floats(given)
+
     try:
-        with inner_functions(Inner.PLAIN):
-            graph = from_jaxpr(jax.make_jaxpr(of_floats)(floats))
-        return without_debug_calls(graph), list(floats.values()), list(floats)
+        with inner_functions(Inner.PLAIN), compat.classic_scans():
+            jaxpr = jax.make_jaxpr(staged)(floats)
     except NEEDS_VALUES:
         captured = capture_call(of_floats, (floats,), {})
-    places = {id(each): at for at, each in floats.items()}
-    return (
-        without_debug_calls(captured.graph),
-        [*captured.operands],
-        [places.get(id(x)) for x in captured.operands],
-    )
+        graph, operands, closures = captured.graph, list(captured.operands), captured.closures
+        positions = {id(each): at for at, each in floats.items()}
+        places = [positions.get(id(each)) for each in operands]
+    else:
+        graph, operands, places = from_jaxpr(jaxpr), list(floats.values()), list(floats)
+        closures = closures_of(graph, jaxpr, {})
+    return OfFloats(without_debug_calls(graph), operands, places, closures)

@@ -1,8 +1,11 @@
 """Liveness into and out of calls, branches and loops. Masks cross as further operands."""
 
-from collections.abc import Sequence
+import itertools
+from collections import defaultdict
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import jax
 import jax.numpy as jnp
@@ -21,12 +24,15 @@ from tracer.gradients.liveness.masks import (
     new_mask,
 )
 from tracer.ir import compat
-from tracer.ir.graph import Graph, Node
+from tracer.ir.graph import Graph, Node, Value
 from tracer.ir.inlining import is_call
-from tracer.ir.jaxprs import bind_node, trace_graph
+from tracer.ir.jaxprs import as_function, bind_node, trace_graph
+from tracer.ir.ops import Scan
 
 # What of a state can cross the boundary of a graph: the shape of its mask, or a plain fact.
 Outline = Fact | tuple[int, ...]
+
+_EXACT_ROUNDS = 3  # how often a scan's body is traced before its carries' masks are widened
 
 
 def _outline(state: State) -> Outline:
@@ -68,17 +74,48 @@ def _unpack(packed: Sequence[Sequence[Any]], outlines: Sequence[Outline]) -> lis
     ]
 
 
-def _result_outlines(body: Graph, outlines: Sequence[Outline]) -> list[Outline]:
-    found: list[Outline] = []
+class _Cleaned(NamedTuple):
+    """A body that takes masks after its inputs, and returns masks after its results."""
 
-    def probe(*arrays: Any) -> list[Any]:
-        stand_ins = [Tracked(each, Fact.LIVE) for each in arrays]
-        results = run(body, _unpack(_pack(stand_ins, outlines), outlines))
-        found.extend(_outline(each.state) for each in results)
-        return []
+    run: Callable[..., list[Any]]
+    returned: list[Outline]
 
-    trace_graph(probe, (value.type for value in body.inputs))
-    return found
+    def __call__(self, arrays: Sequence[Any], masks: Sequence[Any]) -> list[Tracked]:
+        return _unpack(_halves(self.run(*arrays, *masks), len(self.returned)), self.returned)
+
+
+# A body is traced once to learn its outlines. Tracing it again to use it would double the work
+# at each level of nesting.
+_cleaned_bodies: WeakKeyDictionary[Graph, dict[tuple[Outline, ...], _Cleaned]] = WeakKeyDictionary()
+
+
+def _cleaned(body: Graph, given: Sequence[Outline]) -> _Cleaned:
+    known = _cleaned_bodies.setdefault(body, {})
+    if tuple(given) in known:
+        return known[tuple(given)]
+    returned: list[Outline] = []
+
+    def masks_for(*arrays: Any) -> list[Any]:
+        return _pack([Tracked(each, Fact.LIVE) for each in arrays], given)[1]
+
+    def call(*flat: Any) -> list[Any]:
+        results = run(body, _unpack(_halves(flat, len(given)), given))
+        returned.extend(_outline(each.state) for each in results)
+        arrays, masks = _pack(results, returned)
+        return arrays + masks
+
+    types = [value.type for value in body.inputs]
+    types += [value.type for value in trace_graph(masks_for, types).outputs]
+    known[tuple(given)] = _Cleaned(as_function(trace_graph(call, types)), returned)
+    return known[tuple(given)]
+
+
+def _halves(flat: Sequence[Any], count: int) -> tuple[Sequence[Any], Sequence[Any]]:
+    return flat[:count], flat[count:]
+
+
+def _join_all(a: Sequence[Outline], b: Sequence[Outline], values: Sequence[Value]) -> list[Outline]:
+    return [_join(x, y, len(value.shape)) for x, y, value in zip(a, b, values, strict=False)]
 
 
 @handles("jit", "call", "closed_call", "eval_jaxpr", "remat2", "cond")
@@ -86,18 +123,17 @@ def _call(node: Node, *operands: Tracked) -> Sequence[Tracked]:
     bodies = node.graphs()
     if is_call(node):
         return run(bodies[0], operands)
-    index, passed = (operands[:1], operands[1:]) if node.op == "cond" else ((), operands)
+    index, passed = _halves(operands, 1 if node.op == "cond" else 0)
     given = [_outline(each.state) for each in passed]
     arrays, masks = _pack(passed, given)
-    returned = _result_outlines(bodies[0], given)
+    returned = _cleaned(bodies[0], given).returned
     for body in bodies[1:]:
-        pairs = zip(returned, _result_outlines(body, given), node.outputs, strict=True)
-        returned = [_join(a, b, len(value.shape)) for a, b, value in pairs]
+        returned = _join_all(returned, _cleaned(body, given).returned, node.outputs)
 
     def with_masks(body: Graph) -> Graph:
         def call(*flat: Any) -> list[Any]:
-            inner = _unpack((flat[: len(arrays)], flat[len(arrays) :]), given)
-            results, result_masks = _pack(run(body, inner), returned)
+            found = _cleaned(body, given)(*_halves(flat, len(arrays)))
+            results, result_masks = _pack(found, returned)
             return results + result_masks
 
         types = [*(value.type for value in body.inputs), *map(jax.typeof, masks)]
@@ -107,46 +143,85 @@ def _call(node: Node, *operands: Tracked) -> Sequence[Tracked]:
     added = sum(not isinstance(each, Fact) for each in returned)
     wider = replace(wider, params=compat.with_more_operands(wider.params, len(masks), added))
     found = bind_node(wider, [*(each.array for each in index), *arrays, *masks])
-    return _unpack((found[: len(returned)], found[len(returned) :]), returned)
+    return _unpack(_halves(found, len(returned)), returned)
 
 
 @handles("scan")
 def _scan(node: Node, *operands: Tracked) -> Sequence[Tracked]:
-    (body,), span = node.graphs(), compat.scan_carries(node.params)
-    fixed, initial, sliced = (
-        operands[: span.start],
-        operands[span.start : span.stop],
-        operands[span.stop :],
-    )
-    length, count = node.params["length"], len(span)
+    scan = Scan(node)
+    fixed, initial, sliced = scan.split(operands)
+    count = len(initial)
     # A mask that is the same at every step is sliced like the others: XLA fuses the broadcast.
-    whole = [(length, *x.state.shape[1:]) if isinstance(x.state, Mask) else x.state for x in sliced]
+    whole: list[Outline] = [
+        (scan.length, *x.state.shape[1:]) if isinstance(x.state, Mask) else x.state for x in sliced
+    ]
     per_step = [each if isinstance(each, Fact) else each[1:] for each in whole]
-
-    carried = [_outline(each.state) for each in initial]
-    while True:
-        returned = _result_outlines(
-            body, [*(_outline(x.state) for x in fixed), *carried, *per_step]
-        )
-        pairs = zip(carried, returned, node.outputs, strict=False)
-        joined = [_join(a, b, len(value.shape)) for a, b, value in pairs]
-        if joined == carried:
-            break
-        carried = joined
+    constant = [_outline(each.state) for each in fixed]
+    # JAX fills in zeros for the cotangent of a carry that nothing reads afterwards.
+    at_first = [Fact.DEAD if is_zero(each.state) else _outline(each.state) for each in initial]
+    carried = _settled(scan, constant, at_first, per_step)
+    body = _cleaned(scan.body, [*constant, *carried, *per_step])
+    fixed_arrays, fixed_masks = _pack(fixed, constant)
 
     def step(carry: Any, xs: Any) -> Any:
-        results = run(body, [*fixed, *_unpack(carry, carried), *_unpack(xs, per_step)])
-        return _pack(results[:count], carried), _pack(results[count:], returned[count:])
+        results = body([*fixed_arrays, *carry[0], *xs[0]], [*fixed_masks, *carry[1], *xs[1]])
+        return _pack(results[:count], carried), _pack(results[count:], body.returned[count:])
 
     options = {name: node.params[name] for name in ("reverse", "unroll")}
-    options["length"] = None if sliced else length  # it refuses to be told a symbolic one
+    options["length"] = None if sliced else scan.length  # it refuses to be told a symbolic one
     final, stacked = lax.scan(step, _pack(initial, carried), _pack(sliced, whole), **options)
     # The last step has the last word: a sum that starts dead ends live.
     results = [
         Tracked(each.array, last) if last is Fact.LIVE else each
-        for each, last in zip(_unpack(final, carried), returned, strict=False)
+        for each, last in zip(_unpack(final, carried), body.returned, strict=False)
     ]
-    return results + _unpack(stacked, returned[count:])
+    return results + _unpack(stacked, body.returned[count:])
+
+
+def _settled(
+    scan: Scan, constant: list[Outline], carried: list[Outline], per_step: list[Outline]
+) -> list[Outline]:
+    """Outlines for the carries that fit at every step."""
+    for done in itertools.count(1):
+        given = [*constant, *carried, *per_step]
+        joined = _join_all(carried, _cleaned(scan.body, given).returned, scan.node.outputs)
+        if joined == carried:
+            break
+        changed = [at for at, each in enumerate(joined) if each != carried[at]]
+        carried = joined
+        if done >= _EXACT_ROUNDS:
+            carried = _widened(scan, joined, changed)
+    return carried
+
+
+def _widened(scan: Scan, carried: list[Outline], changed: list[int]) -> list[Outline]:
+    """The carries' outlines, with the widest for each that the changed ones can still reach.
+
+    Along a chain of carries, a change would otherwise advance by one carry for each trace.
+    """
+    inputs = scan.split(scan.body.inputs)[1]
+    unsettled = _reached_in_any_step(scan, [inputs[at] for at in changed])
+    return [
+        value.shape if value in unsettled and outline is not Fact.COEFFICIENT else outline
+        for value, outline in zip(inputs, carried, strict=True)
+    ]
+
+
+def _reached_in_any_step(scan: Scan, sources: Sequence[Value]) -> set[Value]:
+    following: dict[Value | Node, list[Any]] = defaultdict(list)
+    for node in scan.body.nodes:
+        following[node] += node.outputs
+        for value in node.inputs:
+            following[value].append(node)
+    for result, carry in zip(scan.body.outputs, scan.split(scan.body.inputs)[1], strict=False):
+        following[result].append(carry)
+    reached: set[Any] = set(sources)
+    pending: list[Any] = list(sources)
+    while pending:
+        fresh = set(following[pending.pop()]) - reached
+        reached |= fresh
+        pending += fresh
+    return reached
 
 
 @handles("shard_map")

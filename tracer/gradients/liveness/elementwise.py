@@ -22,9 +22,14 @@ from tracer.gradients.liveness.masks import (
     union,
 )
 from tracer.gradients.markers import NotOverwritten, Selected, marker_p
+from tracer.ir import ops
 from tracer.ir.graph import Constant, Node, Value
 
 _NEVER_DEAD = (Fact.COEFFICIENT, Fact.ZEROS, Fact.LIVE)
+_ZERO_AT_ZERO = frozenset(
+    {"neg", "conj", "real", "imag", "abs", "sign", "tanh", "round"}
+    | {"reduce_precision", "convert_element_type"}
+)
 _CLIPS: dict[str, Any] = {
     "max": jnp.maximum,
     "min": jnp.minimum,
@@ -36,7 +41,7 @@ _CLIPS: dict[str, Any] = {
 def _marker(node: Node, condition: Tracked, cotangent: Tracked) -> list[Tracked]:
     choice, shape = node.params["choice"], node.outputs[0].shape
     if isinstance(choice, NotOverwritten):
-        state = narrow(cotangent.state, not_overwritten(choice, condition.array, shape))
+        state = narrow(cotangent.state, not_overwritten(choice.scatter, condition.array))
     else:
         known = None if choice.known is None else _is_chosen(np, choice.known, choice, len(shape))
         chosen = Mask(_is_chosen(jnp, loosened(condition.array), choice, len(shape)), known)
@@ -56,16 +61,12 @@ def _is_chosen(xp: Any, condition: Any, choice: Selected, rank: int) -> Any:
     return xp.expand_dims(in_order, [axis for axis in range(rank) if axis not in choice.axes])
 
 
-@carries(
-    *("neg", "conj", "real", "imag", "abs", "sign", "tanh", "round", "reduce_precision"),
-    *("convert_element_type", "copy", "name", "stop_gradient", "device_put", "pvary"),
-    *("sharding_constraint", "layout_constraint", "reshard", "optimization_barrier"),
-)
+@carries(*_ZERO_AT_ZERO, *ops.COPIES, *ops.ANNOTATIONS)
 def _keeps_zero(node: Node, *operands: Tracked) -> list[State]:
     return [each.state for each in operands]
 
 
-@carries("add", "add_any", "sub", "complex")
+@carries(*ops.SUMS, "complex")
 def _sum(node: Node, *operands: Tracked) -> State:
     join = functools.partial(union, rank=len(node.outputs[0].shape))
     return functools.reduce(join, (each.state for each in operands))
@@ -87,7 +88,7 @@ def _clip(node: Node, *operands: Tracked) -> State:
     return union(cotangents[0].state, Mask(moved), len(node.outputs[0].shape))
 
 
-@handles("mul", "div")
+@handles(*ops.SCALINGS)
 def _product(node: Node, *operands: Tracked) -> list[Tracked]:
     (result,) = apply(node, *operands)
     factors = (0, 1) if node.op == "mul" else (0,)

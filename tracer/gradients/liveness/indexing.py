@@ -3,7 +3,7 @@
 Each is applied to the mask itself, which keeps size 1 along the axes that are taken whole.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -26,8 +26,9 @@ from tracer.gradients.liveness.masks import (
     widen,
 )
 from tracer.gradients.liveness.shapes import alike, moved
-from tracer.gradients.markers import NotOverwritten
+from tracer.gradients.markers import applies_function
 from tracer.ir.graph import Node
+from tracer.ir.ops import Gather, Scatter
 
 
 @carries("dynamic_slice")
@@ -65,15 +66,15 @@ def _dynamic_update(node: Node, x: Tracked, update: Tracked, *starts: Tracked) -
 
 @carries("gather")
 def _gather(node: Node, x: Tracked, indices: Tracked) -> State:
-    params, shape = node.params, node.inputs[0].shape
-    drops = params["mode"] is lax.GatherScatterMode.FILL_OR_DROP
-    if drops and params["fill_value"] != 0:
+    gather, params = Gather(node), node.params
+    shape = gather.operand.shape
+    if gather.fills and params["fill_value"] != 0:
         return Fact.LIVE
     # An update whose index is out of range is dead, even if all of the scatter's result is live.
-    if not isinstance(x.state, Mask) and not (drops and x.state is Fact.LIVE):
+    if not isinstance(x.state, Mask) and not (gather.fills and x.state is Fact.LIVE):
         return x.state
     live = as_mask(x.state, len(shape))
-    numbers, sizes = params["dimension_numbers"], list(params["slice_sizes"])
+    numbers, sizes = gather.numbers, list(params["slice_sizes"])
     indexed = {*numbers.start_index_map, *numbers.operand_batching_dims}
     for axis in set(range(len(shape))) - indexed:
         sizes[axis] = sizes[axis] if live.varies([axis]) else 1
@@ -83,68 +84,56 @@ def _gather(node: Node, x: Tracked, indices: Tracked) -> State:
 
 @carries("scatter-add", "scatter-sub", "scatter")
 def _scatter(node: Node, x: Tracked, indices: Tracked, updates: Tracked) -> State:
-    shape, update_shape = node.inputs[0].shape, node.inputs[2].shape
+    scatter = Scatter(node)
+    if applies_function(node):
+        return Fact.LIVE
     if (state := alike([x.state, updates.state])) is not None:
         return state
     if is_zero(updates.state):
         if node.op != "scatter":
             return x.state
-        return narrow(
-            x.state,
-            not_overwritten(NotOverwritten(node.params, update_shape), indices.array, shape),
-        )
+        return narrow(x.state, not_overwritten(scatter, indices.array))
     if x.state in (Fact.LIVE, Fact.COEFFICIENT):
         return Fact.LIVE
-    live = as_mask(updates.state, len(update_shape))
-    written, scattered = _written(node.params, shape, indices.array, live, update_shape)
-    wider = _along_kept_axes(node, updates.state, scattered)
-    return union(x.state, new_mask(written, wider=wider, scattered=scattered), len(shape))
+    live = as_mask(updates.state, len(scatter.updates.shape))
+    written, scattered = _written(scatter, indices.array, live)
+    wider = _along_kept_axes(scatter, updates.state, scattered)
+    return union(x.state, new_mask(written, wider=wider, scattered=scattered), written.ndim)
 
 
-def not_overwritten(scatter: NotOverwritten, indices: Any, shape: Sequence[int]) -> Mask:
-    everywhere = as_mask(Fact.LIVE, len(scatter.update_shape))
-    return Mask(~_written(scatter.params, shape, indices, everywhere, scatter.update_shape)[0])
+def not_overwritten(scatter: Scatter, indices: Any) -> Mask:
+    everywhere = as_mask(Fact.LIVE, len(scatter.updates.shape))
+    written, _ = _written(scatter, indices, everywhere)
+    return Mask(~written)
 
 
-def _window_axes(numbers: lax.ScatterDimensionNumbers, rank: int) -> dict[int, int]:
-    """For each axis of the operand that windows extend along, that axis of the updates."""
-    absent = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
-    present = (axis for axis in range(rank) if axis not in absent)
-    return dict(zip(present, numbers.update_window_dims, strict=True))
-
-
-def _written(
-    params: Mapping[str, Any], shape: Sequence[int], indices: Any, live: Mask, update_shape: Any
-) -> tuple[Any, tuple[int, ...]]:
+def _written(scatter: Scatter, indices: Any, live: Mask) -> tuple[Any, tuple[int, ...]]:
     """Where a scatter writes a live update, and the axes along which its indices decide that."""
-    numbers = params["dimension_numbers"]
+    shape, update_shape = scatter.operand.shape, scatter.updates.shape
     whole = {
         axis: of_updates
-        for axis, of_updates in _window_axes(numbers, len(shape)).items()
+        for of_updates, axis in scatter.window_axes.items()
         if shape[axis] == update_shape[of_updates]
     }
     uniform = {axis: each for axis, each in whole.items() if not live.varies([each])}
     sizes = [1 if axis in uniform else size for axis, size in enumerate(shape)]
     full = set(range(len(update_shape))) - set(uniform.values())
     marks = widen(jnp, live.array, update_shape, full).astype(np.uint8)
-    written = lax.scatter_max(
-        jnp.zeros(sizes, np.uint8), loosened(indices), marks, numbers, mode=params["mode"]
-    )
-    kept = {*whole, *numbers.operand_batching_dims}
+    blank, mode = jnp.zeros(sizes, np.uint8), scatter.node.params["mode"]
+    written = lax.scatter_max(blank, loosened(indices), marks, scatter.numbers, mode=mode)
+    kept = {*whole, *scatter.batching_axes.values()}
     return written > 0, tuple(axis for axis in range(len(shape)) if axis not in kept)
 
 
-def _along_kept_axes(node: Node, updates: State, scattered: Sequence[int]) -> State:
+def _along_kept_axes(scatter: Scatter, updates: State, scattered: Sequence[int]) -> State:
     """Which rows can get a live update, as far as that shows without the indices."""
     if not isinstance(updates, Mask):
         return Fact.LIVE
-    numbers, rank = node.params["dimension_numbers"], len(node.inputs[0].shape)
-    by_index = [a for a in range(len(updates.shape)) if a not in numbers.update_window_dims]
-    batches = (by_index[each] for each in numbers.scatter_indices_batching_dims)
-    source = _window_axes(numbers, rank) | dict(
-        zip(numbers.operand_batching_dims, batches, strict=True)
-    )
-    kept = [source[axis] for axis in range(rank) if axis not in scattered]
+    windows = scatter.window_axes
+    by_index = [axis for axis in range(len(updates.shape)) if axis not in windows]
+    source = {axis: of_updates for of_updates, axis in windows.items()}
+    source.update({axis: by_index[at] for at, axis in scatter.batching_axes.items()})
+    kept = [source[axis] for axis in range(len(scatter.operand.shape)) if axis not in scattered]
     dropped = [axis for axis in range(len(updates.shape)) if axis not in kept]
 
     def move(xp: Any, mask: Any) -> Any:

@@ -7,18 +7,16 @@ from typing import Any
 import numpy as np
 
 from tracer.gradients.liveness.layouts import among_masks
-from tracer.gradients.liveness.masks import CLEANING_SCOPE, Fact, State, Tracked, is_cotangent
+from tracer.gradients.liveness.masks import CLEANING_SCOPE, Fact, Mask, State, Tracked, is_cotangent
 from tracer.gradients.markers import marker_p, without_markers
-from tracer.ir import compat
+from tracer.gradients.opaque import is_unknown_with_body, warn_of
+from tracer.ir import compat, ops
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.jaxprs import as_if_at, bind_node, from_jaxpr, to_jaxpr, trace_graph
 
 Rule = Callable[..., Sequence[Tracked]]
 
 _RULES: dict[str, Rule] = {}
-_KEEP_ZEROS = frozenset(
-    {"broadcast_in_dim", "convert_element_type", "reshape", "pvary", "reshard", "copy"}
-)
 
 
 def clean_dead_products(graph: Graph, residual_count: int) -> tuple[Graph | None, list[bool]]:
@@ -54,22 +52,22 @@ def run(graph: Graph, operands: Sequence[Tracked]) -> list[Tracked]:
     return list(map(read, graph.outputs))
 
 
-def handles(*ops: str) -> Callable[[Rule], Rule]:
+def handles(*names: str) -> Callable[[Rule], Rule]:
     """Register `rule(node, *operands) -> results`, for nodes that read a cotangent."""
 
     def register(rule: Rule) -> Rule:
-        assert _RULES.keys().isdisjoint(ops), ops
-        _RULES.update(dict.fromkeys(ops, rule))
+        assert _RULES.keys().isdisjoint(names), names
+        _RULES.update(dict.fromkeys(names, rule))
         return rule
 
     return register
 
 
-def carries(*ops: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+def carries(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
     """The same for operations that multiply by nothing. The rule returns only states."""
 
     def register(states_of: Callable[..., State | list[State]]) -> Callable[..., Any]:
-        @handles(*ops)
+        @handles(*names)
         def rule(node: Node, *operands: Tracked) -> list[Tracked]:
             states = states_of(node, *operands)
             listed = states if isinstance(states, list) else [states] * len(node.outputs)
@@ -90,11 +88,13 @@ def _step(node: Node, operands: list[Tracked]) -> Sequence[Tracked]:
             arrays = (each.array for each in operands)
             with as_if_at(node), nullcontext() if node.graphs() else among_masks(*arrays):
                 return _RULES[node.op](node, *operands)
+        if any(isinstance(each.state, Mask) for each in operands) and is_unknown_with_body(node):
+            warn_of(node)
         state = Fact.LIVE
     elif node.primitive is marker_p:
         return operands[1:]
     else:
-        keeps_zeros = node.op in _KEEP_ZEROS and operands[0].state is Fact.ZEROS
+        keeps_zeros = node.op in ops.KEEP_CONSTANTS and operands[0].state is Fact.ZEROS
         state = Fact.ZEROS if keeps_zeros else Fact.COEFFICIENT
     return [Tracked(each, state) for each in apply(node, *operands)]
 

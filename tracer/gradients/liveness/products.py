@@ -22,6 +22,7 @@ from tracer.gradients.liveness.masks import (
 )
 from tracer.gradients.liveness.shapes import moved
 from tracer.ir.graph import Node
+from tracer.ir.ops import Dot
 
 # Given a node, which operand is partly dead and its mask: where the other operand and the result
 # are live.
@@ -64,21 +65,16 @@ def _dot(node: Node, *operands: Tracked) -> list[Tracked]:
 
 
 def _spread_by_dot(node: Node, side: int, mask: Mask) -> tuple[State, State]:
-    contracted, batch = node.params["dimension_numbers"]
-    ranks = [len(value.shape) for value in node.inputs]
-    free = [
-        [axis for axis in range(ranks[at]) if axis not in (*contracted[at], *batch[at])]
-        for at in (0, 1)
-    ]
+    dot, other = Dot(node), 1 - side
     used: State = Fact.LIVE
-    if mask.varies(contracted[side]):
-        shared = ([*contracted[at], *batch[at]] for at in (side, 1 - side))
-        places = dict(zip(*shared, strict=True))
-        used = _placed(any_along(mask, free[side]), places, ranks[1 - side])
-    first = len(batch[side]) + (len(free[0]) if side else 0)
-    places = {axis: at for at, axis in enumerate(batch[side])}
-    places |= {axis: first + at for at, axis in enumerate(free[side])}
-    return used, _placed(any_along(mask, contracted[side]), places, len(node.outputs[0].shape))
+    if mask.varies(dot.contracted[side]):
+        in_other = dict(zip(dot.contracted[side], dot.contracted[other], strict=True))
+        in_other.update(zip(dot.batch[side], dot.batch[other], strict=True))
+        used = _placed(any_along(mask, dot.free(side)), in_other, len(node.inputs[other].shape))
+    rank = len(node.outputs[0].shape)
+    labels = dot.operand_labels(range(rank), [-1] * dot.contracted_rank)[side]
+    in_result = {axis: at for axis, at in enumerate(labels) if at >= 0}
+    return used, _placed(any_along(mask, dot.contracted[side]), in_result, rank)
 
 
 @handles("conv_general_dilated")
@@ -90,10 +86,8 @@ def _spread_by_convolution(node: Node, side: int, mask: Mask) -> tuple[State, St
     """Each operand's axes are: a free one, a contracted one, and the spatial ones."""
     params, rank = node.params, len(mask.shape)
     *specs, out_spec = params["dimension_numbers"]
-    (free, contracted, *spatial), (_, other_contracted, *other_spatial) = (
-        specs[side],
-        specs[1 - side],
-    )
+    free, contracted, *spatial = specs[side]
+    _, other_contracted, *other_spatial = specs[1 - side]
     # Groups give the two operands different sizes along one axis.
     regrouped = [contracted] if params["feature_group_count"] > 1 else []
     regrouped += [free] if params["batch_group_count"] > 1 and side == 0 else []
@@ -102,10 +96,10 @@ def _spread_by_convolution(node: Node, side: int, mask: Mask) -> tuple[State, St
         return state, state
     rows, columns = any_along(state, [contracted]), any_along(state, [free])
     if not state.varies(spatial):
-        used = _placed(columns, {contracted: other_contracted}, rank)
-        return used if state.varies([contracted]) else Fact.LIVE, _placed(
-            rows, {free: out_spec[side]}, rank
-        )
+        used: State = Fact.LIVE
+        if state.varies([contracted]):
+            used = _placed(columns, {contracted: other_contracted}, rank)
+        return used, _placed(rows, {free: out_spec[side]}, rank)
 
     def convolve(live: State, other: Any) -> Any:
         mine = widen(jnp, as_mask(live, rank).array, node.inputs[side].shape, spatial)

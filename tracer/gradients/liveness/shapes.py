@@ -21,6 +21,7 @@ from tracer.gradients.liveness.masks import (
     widen,
 )
 from tracer.ir.graph import Node
+from tracer.ir.ops import JOINS, joined_axis
 
 
 def moved(state: State, move: Callable[[Any, Any], Any]) -> State:
@@ -118,20 +119,22 @@ def _cut(state: State, parts: Sequence[slice]) -> State:
     return moved(state, move)
 
 
-@carries("concatenate", "stack")
+@carries(*JOINS)
 def _join(node: Node, *pieces: Tracked) -> State:
     states = [each.state for each in pieces]
     if (state := alike(states)) is not None:
         return state
     stacks, rank = node.op == "stack", len(node.inputs[0].shape)
-    axis = node.params["axis" if stacks else "dimension"]
+    axis = joined_axis(node)
     lengths = [1 if stacks else value.shape[axis] for value in node.inputs]
 
     def move(xp: Any, *masks: Any) -> Any:
         parts = [xp.expand_dims(each, axis) if stacks else each for each in masks]
         varying = {at for each in parts for at, size in enumerate(each.shape) if size != 1}
-        shape, widened = list(node.outputs[0].shape), []
-        for part, shape[axis] in zip(parts, lengths, strict=True):
+        whole = node.outputs[0].shape
+        widened = []
+        for part, length in zip(parts, lengths, strict=True):
+            shape = (*whole[:axis], length, *whole[axis + 1 :])
             widened.append(widen(xp, part, shape, {axis, *varying}))
         return xp.concatenate(widened, axis)
 
