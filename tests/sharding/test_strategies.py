@@ -187,6 +187,8 @@ class Case:
         rules = dict(zip(("operand", "indices", "updates"), self.specs, strict=True))
         fn, rules = (self.access, rules) if self.by_rules else (self.on_the_mesh, None)
         config = tracer.SpmdConfig(self.mesh, rules, gather=strategy, scatter=strategy)
+        if not (self.by_rules or self.explicit):  # jax 0.12 cannot return all uneven constraints
+            options["out_shardings"] = NamedSharding(self.mesh, P())
         numerics = "strict" if self.unique else "relaxed"
         return tracer.compile(fn, spmd=config, numerics=numerics, **options)
 

@@ -91,9 +91,9 @@ class Operation:
 
     @property
     def _may_abort(self) -> bool:
-        """jaxlib 0.10.2 pads a scatter's uneven indices with an int32, and aborts on others."""
+        """jaxlib 0.10.2 pads uneven indices with an int32, and aborts if they have another type."""
         described = self.at.access
-        if not described.writes or described.op in access.SLICES:
+        if described.op in access.SLICES:
             return False
         is_uneven = any(size % self._mesh.size for size in described.batch)
         return is_uneven and self._node.inputs[1].dtype != np.int32
