@@ -92,9 +92,18 @@ def test_effects_in_a_body_run_once():
         jax.debug.callback(seen.append, x)
         return softplus(x)
 
-    assert tracer.compile(jax.checkpoint(noisy))(200.0) == 200
+    assert tracer.compile(lambda x: jax.jit(jax.checkpoint(noisy))(x))(200.0) == 200
     jax.effects_barrier()
     assert seen == [200]
+
+
+def test_a_collective_in_a_body():
+    def total(x):
+        return with_custom_vjp(lambda y: lax.psum(y, "x"))(jnp.log(jnp.exp(x).sum()))
+
+    with jax.set_mesh(jax.make_mesh((1,), ("x",))):
+        compiled = tracer.compile(jax.shard_map(jax.checkpoint(total), out_specs=jax.P()))
+        assert compiled(jax.device_put(jnp.full(1, 200.0), jax.P("x"))) == 200
 
 
 def test_the_rules_on_scans_fire():

@@ -98,6 +98,7 @@ def _read(source: compat.AnyJaxpr, done: dict[int, Graph]) -> Graph:
 
     read_nested = partial(_read, done=done)
     nodes = []
+    origin = source
     for eqn in jaxpr.eqns:
         inputs = tuple(map(value_of, eqn.invars))
         outputs = tuple(Value(var.aval) for var in eqn.outvars)
@@ -106,16 +107,27 @@ def _read(source: compat.AnyJaxpr, done: dict[int, Graph]) -> Graph:
         params = map_graph_params(primitive.name, params, read_nested)
         effects = _positional_effects(eqn) if eqn.effects else _NO_EFFECTS
         node = Node(primitive, inputs, outputs, params, effects, eqn.source_info, eqn.ctx)
-        nodes.append(node if primitive is eqn.primitive else _with_effects_of_body(node))
+        holds_amended = any(body.origin is None for body in node.graphs())
+        if holds_amended or primitive is not eqn.primitive:
+            node = _with_effects_of_bodies(node)
+            if holds_amended or node.effects != effects:
+                origin = None
+        nodes.append(node)
     inputs, outputs = tuple(map(value_of, jaxpr.invars)), tuple(map(value_of, jaxpr.outvars))
-    done[id(source)] = Graph(inputs, tuple(nodes), outputs, jaxpr.debug_info, origin=source)
+    done[id(source)] = Graph(inputs, tuple(nodes), outputs, jaxpr.debug_info, origin)
     return done[id(source)]
 
 
-def _with_effects_of_body(node: Node) -> Node:
-    """Before 0.12 a hijax call declares no effects, whatever its body does."""
-    within = frozenset(effect for body in node.graphs() for effect in body.origin.effects)
-    return replace(node, effects=node.effects or within)
+def _with_effects_of_bodies(node: Node) -> Node:
+    """Before 0.12 a hijax call declares no effects, and so neither does what encloses it."""
+    within = (each for body in node.graphs() for each in body.nodes if not each.touches_state)
+    missing = {effect for each in within for effect in each.effects} - node.effects
+    missing = {effect for effect in missing if not hasattr(effect, "input")}  # on a body's own ref
+    if node.op == "shard_map":
+        missing = {effect for effect in missing if not compat.is_collective_effect(effect)}
+    if not missing:
+        return node
+    return replace(hijax.without_original(node), effects=node.effects | missing)
 
 
 def _affected_ref(effect: core.Effect) -> core.Var | None:
