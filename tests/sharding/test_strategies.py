@@ -222,6 +222,9 @@ def checked_strategies(case, strategy):
         expected = np.asarray(reference(operand, indices, updates))
         if case.returns_by_summing:
             found, expected = (np.where(x == 0, np.zeros_like(x), x) for x in (found, expected))
+        if case.dtype is np.complex64 and case.scatter is lax.scatter_mul and kind == "extreme":
+            # Whether a complex overflow is an infinity or a NaN depends on fused multiply-adds.
+            found, expected = (np.where(np.isfinite(x), x, np.nan) for x in (found, expected))
         may_heal = is_sum and kind == "extreme"
         assert_same_numbers(found, expected, may_heal, f"seed {case.seed}, {kind} values")
     return used
