@@ -172,16 +172,6 @@ class Case:
 
         return held(self.access(*map(held, arrays, self.specs)), wanted)
 
-    @property
-    def returns_by_summing(self):
-        """XLA collects a result that is split more ways than it is long by a sum, without -0.0."""
-        shape, spec = (
-            (self.shape, self.specs[0]) if self.writes else (self.rows_shape, self.specs[2])
-        )
-        groups = [[axes] if isinstance(axes, str) else axes or [] for axes in spec]
-        parts = [math.prod(self.mesh.shape[axis] for axis in axes) for axes in groups]
-        return any(size < count for size, count in zip(shape, parts, strict=False))
-
     def compiled(self, strategy, **options):
         """Partition rules place only the arguments, and leave the result's layout to XLA."""
         rules = dict(zip(("operand", "indices", "updates"), self.specs, strict=True))
@@ -205,10 +195,19 @@ def assert_same_numbers(found, expected, may_heal, message):
         np.testing.assert_array_equal(np.signbit(ours[zeros]), np.signbit(theirs[zeros]), message)
 
 
+def returns_by_summing(at):
+    """XLA collects a result that is split more ways than it is long by a sum, without -0.0."""
+    access = at.access
+    shape, layout = (access.shape, at.operand) if access.writes else (access.rows_shape, at.rows)
+    parts = [math.prod(at.sizes[axis] for axis in axes) for axes in layout]
+    return any(size < count for size, count in zip(shape, parts, strict=True))
+
+
 def checked_strategies(case, strategy):
     """Compare one case with a single device, and return the strategies that it took."""
     step = case.compiled(strategy)
-    used = [each.strategy for each in tracer.explain(step, *case.arguments("small")).sites]
+    sites = tracer.explain(step, *case.arguments("small")).sites
+    used = [each.strategy for each in sites]
     is_sum = case.writes and case.scatter in (lax.scatter_add, lax.scatter_sub)
     # XLA's own methods lose signs and overflow, so a site that is left to it must only match it.
     reference = jax.jit(case.access)
@@ -220,8 +219,8 @@ def checked_strategies(case, strategy):
         # XLA's own partitioner may abort on indices of other types.
         indices = np.minimum(indices.astype(np.int64), 2**30).astype(np.int32)
         expected = np.asarray(reference(operand, indices, updates))
-        if case.returns_by_summing:
-            found, expected = (np.where(x == 0, np.zeros_like(x), x) for x in (found, expected))
+        if any(returns_by_summing(each.situation) for each in sites):
+            found, expected = (x + np.zeros_like(x) for x in (found, expected))
         if case.dtype is np.complex64 and case.scatter is lax.scatter_mul and kind == "extreme":
             # Whether a complex overflow is an infinity or a NaN depends on fused multiply-adds.
             found, expected = (np.where(np.isfinite(x), x, np.nan) for x in (found, expected))
