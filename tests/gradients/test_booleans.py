@@ -58,6 +58,12 @@ MASKED = {
     "dot": lambda x: cast(KEEP) @ sqrt(x),
     "weights": lambda x: jnp.average(sqrt(x), weights=x > 0),
     "used afterwards": lambda x: sqrt((sqrt(x) * (x > 0)).sum() ** 2),
+    "compared afterwards": lambda x: sqrt(x) * ((sqrt(x) * cast(x > 0)).sum() * x > 0),
+    "compared after a call": lambda x: (
+        sqrt(x) * ((sqrt(x) * (mask := jax.jit(lambda y: cast(y > 0))(x))).sum() * mask > 0)
+    ),
+    "held after a call": lambda x: sqrt(x) * lax.stop_gradient(jax.jit(lambda y: cast(y > 0))(x)),
+    "plain data": lambda x: sqrt(x) * KEEP + (array([[nan, nan, 0]] * 2) * cast(KEEP)).sum(0),
     "into a call": lambda x: jax.jit(lambda y, mask: sqrt(y) * mask)(x, cast(x > 0)),
     "out of a call": lambda x: sqrt(x) * jax.jit(lambda y: cast(y > 0))(x),
     "out of a branch": lambda x: sqrt(x) * lax.cond(x[0] < 0, cast, lambda m: cast(~m), KEEP),

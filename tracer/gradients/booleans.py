@@ -29,7 +29,8 @@ _FROM_FIRST = ops.COPIES | ops.REARRANGEMENTS | ops.PICKS | ops.CUTS
 _FROM_FIRST |= {"convert_element_type", "tile"}
 # Their results are zeros and ones if all their operands are.
 _FROM_ALL = ops.JOINS | {"mul", "and", "or", "xor"}
-KEEP_BOOLEANS = _FROM_FIRST | _FROM_ALL | ops.ANNOTATIONS
+# Those that hand a mask on, or apply one.
+USE_BOOLEANS = _FROM_FIRST | _FROM_ALL | ops.ANNOTATIONS | {"dot_general"}
 
 
 def labelled_as_cast(array: Array) -> Array:
@@ -106,8 +107,11 @@ class Booleans:
             given -= lost
 
 
-def with_products_as_masks(graph: Graph) -> Graph:
-    """`graph`, in which whatever is multiplied by a false boolean is dropped first."""
+def with_products_as_masks(graph: Graph, casts: Positions = frozenset()) -> Graph:
+    """`graph`, in which whatever is multiplied by a false boolean is dropped first.
+
+    Its inputs at `casts` are casts of booleans.
+    """
     booleans = Booleans()
 
     @functools.cache
@@ -129,7 +133,7 @@ def with_products_as_masks(graph: Graph) -> Graph:
         with _with_axes_of(node):
             return node.map_graphs(lambda body: visit(body, next(given)))
 
-    return visit(graph, frozenset())
+    return visit(graph, casts)
 
 
 def _side_of_mask(node: Node, masks: Collection[Value]) -> int | None:

@@ -15,16 +15,22 @@ import numpy as np
 from jax import lax
 from jax.extend import core, source_info_util
 
-from tracer.gradients.booleans import KEEP_BOOLEANS, Booleans, labelled_as_cast
+from tracer.gradients.booleans import (
+    USE_BOOLEANS,
+    Booleans,
+    labelled_as_cast,
+    with_products_as_masks,
+)
 from tracer.gradients.buffers import Snapshots
 from tracer.gradients.closures import Closures, constants_in, is_tracer, with_values_replaced
 from tracer.gradients.intercepting import Intercepting, Process, kept_boolean
+from tracer.gradients.masked import flatten
 from tracer.gradients.tangents import with_tangents
 from tracer.ir import compat
 from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.graph import GRAPH_PARAMS, Constant, Graph, Node, Value
-from tracer.ir.inlining import splice
-from tracer.ir.jaxprs import bind_node, from_jaxpr, trace_graph
+from tracer.ir.inlining import is_call, splice
+from tracer.ir.jaxprs import as_function, bind_node, from_jaxpr, trace_graph
 from tracer.ir.sources import called_from
 
 
@@ -65,6 +71,7 @@ class Recorder(Intercepting):
         self._plain: dict[Value, Any] = {}
         self._evaluated = 0
         self._snapshots = Snapshots()
+        self._recorded_casts: set[Value] = set()  # among the values that have been evaluated
         # The plain arrays that were cast from booleans, by id.
         self._casts: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 
@@ -79,18 +86,27 @@ class Recorder(Intercepting):
         graph = self._snapshots.as_watched(self._graph(self._nodes, outputs))
         operands = self._operands
         # A rule's closure may keep this trace alive, which must not keep the arrays alive too.
-        self._operands, self._nodes, self._plain = {}, [], {}
+        self._operands, self._nodes, self._plain, self._recorded_casts = {}, [], {}, set()
         self._snapshots = Snapshots()
         return graph, list(operands.values()), Closures(graph, operands, self._find)
 
     def plain_value(self, value: Value) -> Any:
         """None if it depends on an effect, which must run only once."""
         with core.set_current_trace(self.parent_trace):
-            pending = self._snapshots.as_watched(self._graph(self._nodes[self._evaluated :], ()))
-            for node in pending.nodes:
+            for node in self._pending().nodes:
                 self._evaluate(node)
             self._evaluated = len(self._nodes)
             return self._look_up(value)
+
+    def _pending(self) -> Graph:
+        """The nodes that have not run yet, with the masks that they will have in the end."""
+        nodes = tuple(self._nodes[self._evaluated :])
+        read = (value for node in nodes for value in node.inputs)
+        casts = tuple(dict.fromkeys(value for value in read if value in self._recorded_casts))
+        graph = self._snapshots.as_watched(Graph(casts, nodes, (), self._debug_info))
+        given = frozenset(range(len(casts)))
+        self._recorded_casts |= Booleans().within(graph, given)
+        return with_products_as_masks(graph, given)
 
     def without_tangent(self, value: Value) -> Any:
         """Its plain value, or None if it has a tangent."""
@@ -115,11 +131,18 @@ class Recorder(Intercepting):
 
         if any(map(_may_have_gradient, operands)) or primitive.abstract_eval(*types, **params)[1]:
             return self._record(process, plain=primitive.name == "stop_gradient")
-        results = primitive.bind_with_trace(self.parent_trace, operands, types, params)
         reads_boolean = any(self._is_cast(x) or jax.typeof(x).dtype == bool for x in operands)
         has_body = primitive.name in GRAPH_PARAMS or primitive.is_high(*types, **params)
-        if has_body or (reads_boolean and primitive.name in KEEP_BOOLEANS):
-            self._note_casts(self._trace(process)[0], compat.flatten_results(results)[0])
+        if not (has_body or (reads_boolean and primitive.name in USE_BOOLEANS)):
+            return primitive.bind_with_trace(self.parent_trace, operands, types, params)
+        # It runs at once, but it may make a mask, or apply one to plain data.
+        graph, pack = self._trace(process)
+        with core.set_current_trace(self.parent_trace):
+            masked = with_products_as_masks(graph) if reads_boolean else graph
+            if masked is not graph:
+                return pack(as_function(flatten(masked))())
+        results = primitive.bind_with_trace(self.parent_trace, operands, types, params)
+        self._note_casts(Booleans().within(graph), graph, compat.flatten_results(results)[0])
         return results
 
     def hand_on(self, process: Process, has_rule: bool = False) -> Any:
@@ -156,16 +179,11 @@ class Recorder(Intercepting):
             self._result(lifted, plain or value not in reached)
             for value, lifted in zip(graph.outputs, self._lifted(graph.outputs), strict=True)
         ]
-        if not all(isinstance(each, _Recorded) for each in results):
-            self._note_casts(graph, results, plain)
+        self._note_casts(self._recorded_casts, graph, results)
         return pack(results)
 
-    def _note_casts(self, graph: Graph, results: Sequence[Any], plain: bool = False) -> None:
+    def _note_casts(self, casts: set[Value], graph: Graph, results: Sequence[Any]) -> None:
         """A plain array does not show that it came from a boolean, so we remember it."""
-        casts = Booleans().within(graph)
-        if plain:  # the cast may be in an earlier operation
-            graph = self._graph(self._nodes, self._lifted(graph.outputs))
-            casts = Booleans().within(graph)
         for value, result in zip(graph.outputs, results, strict=True):
             if value in casts and value.dtype != bool and not isinstance(result, _Recorded):
                 self._casts[id(result)] = result
@@ -226,8 +244,14 @@ class Recorder(Intercepting):
     def _evaluate(self, node: Node) -> None:
         operands = [self._look_up(value) for value in node.inputs]
         quiet = without_debug_calls(self._graph([node], ())).nodes if node.effects else (node,)
-        if quiet and not quiet[0].effects and all(each is not None for each in operands):
-            self._plain.update(zip(node.outputs, bind_node(quiet[0], operands), strict=True))
+        if not quiet or quiet[0].effects or any(each is None for each in operands):
+            return
+        bodies = quiet[0].graphs()
+        if is_call(node) and bodies[0].origin is None:  # XLA would compile a changed body each time
+            results = as_function(flatten(bodies[0]))(*operands)
+        else:
+            results = bind_node(quiet[0], operands)
+        self._plain.update(zip(node.outputs, results, strict=True))
 
 
 def _may_have_gradient(operand: Any) -> bool:
