@@ -16,6 +16,7 @@ from jax.extend import core
 from jax.interpreters import ad
 
 from tracer.compiler.pipeline import PassSkippedWarning
+from tracer.gradients.carries import unread_but_needed
 from tracer.gradients.closures import Closures, tracers_in, with_constants_as_inputs
 from tracer.gradients.intercepting import intercepted
 from tracer.gradients.liveness import clean_dead_products
@@ -124,13 +125,16 @@ class Linearised:
         inexact = [at for at, value in enumerate(graph.outputs) if value.is_inexact]
         flat = flatten(graph)
         warn_of_hidden_bodies(flat, (flat.inputs[at] for at in active))
-        marked, trees = as_function(mark_choices(flat)), []
+        kept = flat.with_body(flat.nodes, [*flat.outputs, *unread_but_needed(flat)])
+        marked, trees = as_function(mark_choices(kept)), []
+        result_count = len(graph.outputs)
 
         def forward(*operands: Any) -> list[Any]:
             def of_active(*given: Any) -> tuple[list[Any], list[Any]]:
                 chosen = dict(zip(active, given, strict=True))
                 results = marked(*(chosen.get(at, each) for at, each in enumerate(operands)))
-                return [results[at] for at in inexact], results
+                moving = [results[at] for at in inexact]
+                return [*moving, *results[result_count:]], results[:result_count]
 
             primals = (operands[at] for at in active)
             _, push, results = jax.linearize(of_active, *primals, has_aux=True)
@@ -148,7 +152,7 @@ class Linearised:
             [*self._residual_types, *(graph.inputs[at].type.to_tangent_aval() for at in active)],
         )
         reached = tangent.reached_from(tangent.inputs[count:])
-        moving = {at: v for at, v in zip(inexact, tangent.outputs, strict=True) if v in reached}
+        moving = {at: v for at, v in zip(inexact, tangent.outputs, strict=False) if v in reached}
         self._tangent = tangent.with_body(tangent.nodes, list(moving.values()))
         self.run_forward = masked_function(self.forward, closures)
         self._pullbacks: dict[tuple[int, ...], tuple[Function, list[int]]] = {}

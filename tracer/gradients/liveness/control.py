@@ -1,7 +1,6 @@
 """Liveness into and out of calls, branches and loops. Masks cross as further operands."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -11,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from tracer.gradients.carries import reached_in_any_step
 from tracer.gradients.liveness.interpreter import handles, run
 from tracer.gradients.liveness.layouts import among_masks, beside, laid_out, loosened
 from tracer.gradients.liveness.masks import (
@@ -200,28 +200,11 @@ def _widened(scan: Scan, carried: list[Outline], changed: list[int]) -> list[Out
     Along a chain of carries, a change would otherwise advance by one carry for each trace.
     """
     inputs = scan.split(scan.body.inputs)[1]
-    unsettled = _reached_in_any_step(scan, [inputs[at] for at in changed])
+    unsettled = reached_in_any_step(scan, [inputs[at] for at in changed])
     return [
         value.shape if value in unsettled and outline is not Fact.COEFFICIENT else outline
         for value, outline in zip(inputs, carried, strict=True)
     ]
-
-
-def _reached_in_any_step(scan: Scan, sources: Sequence[Value]) -> set[Value]:
-    following: dict[Value | Node, list[Any]] = defaultdict(list)
-    for node in scan.body.nodes:
-        following[node] += node.outputs
-        for value in node.inputs:
-            following[value].append(node)
-    for result, carry in zip(scan.body.outputs, scan.split(scan.body.inputs)[1], strict=False):
-        following[result].append(carry)
-    reached: set[Any] = set(sources)
-    pending: list[Any] = list(sources)
-    while pending:
-        fresh = set(following[pending.pop()]) - reached
-        reached |= fresh
-        pending += fresh
-    return reached
 
 
 @handles("shard_map")
