@@ -12,7 +12,6 @@ from jax import Array
 
 import tracer
 from tracer.compiler.options import Options
-from tracer.compiler.pipeline import Pipeline
 from tracer.compiler.planning import plan
 
 OPERATIONS, MOST_SECONDS, MOST_GROWTH = 10_000, 2, 12
@@ -41,6 +40,6 @@ def pass_times(turns: int = 3) -> tuple[float, float]:
         for graph, taken in zip(graphs, times, strict=True):
             gc.collect()
             start = time.perf_counter()
-            plan(graph, graph.target, Pipeline(Options()))
+            plan(graph, graph.target, Options())
             taken.append(time.perf_counter() - start)
     return median(times[0]), median(times[1])

@@ -12,7 +12,7 @@ Concerns = Callable[[Sequence[Any], Params], bool]  # of the operands' types, an
 
 
 class Unsuitable(Exception):
-    """Raised by a lowering that does not pay for these operands. The message says why."""
+    """Raised by a lowering that cannot take these operands. The message says why."""
 
 
 @dataclass(frozen=True)

@@ -36,7 +36,8 @@ from tracer.jit.inspection import capture
 from tracer.jit.recompiling import RecompilationWarning
 from tracer.reporting import explain
 from tracer.rewrites.patterns import op, var
-from tracer.rewrites.rule import Decline, rewrite
+from tracer.rewrites.rewriter import Decline
+from tracer.rewrites.rule import rewrite
 from tracer.verification.bisection import VerificationError, verify
 
 for _directory in _OWN_DIRECTORIES:

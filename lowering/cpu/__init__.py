@@ -1,5 +1,5 @@
 """Lowerings for XLA:CPU. Importing a module registers its lowerings."""
 
-from lowering.cpu import convolution, cumulative, pooling
+from lowering.cpu import cumulative, pooling
 
-__all__ = ["convolution", "cumulative", "pooling"]
+__all__ = ["cumulative", "pooling"]

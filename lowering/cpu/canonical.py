@@ -43,6 +43,29 @@ class Convolution:
         positions = tuple(result.shape[axis] for axis in out_spec[2:])
         return Convolution(image, kernel, positions, result.dtype, params)
 
+    @staticmethod
+    def of_types(lhs: Any, rhs: Any, result: Any, params: Params) -> "Convolution":
+        """For its sizes alone: the image and the kernel are `ShapeDtypeStruct`s."""
+        lhs_spec, rhs_spec, out_spec = params["dimension_numbers"]
+        groups = params["feature_group_count"] * params["batch_group_count"]
+        batch, _, *space = (lhs.shape[axis] for axis in lhs_spec)
+        outputs, inputs, *window = (rhs.shape[axis] for axis in rhs_spec)
+        shapes = (
+            (batch // params["batch_group_count"], *space, groups, inputs),
+            (*window, inputs, groups, outputs // groups),
+        )
+        operands: list[Any] = [jax.ShapeDtypeStruct(shape, lhs.dtype) for shape in shapes]
+        positions = tuple(result.shape[axis] for axis in out_spec[2:])
+        return Convolution(operands[0], operands[1], positions, result.dtype, params)
+
+    @property
+    def has_batch_groups(self) -> bool:
+        return bool(self.params["batch_group_count"] > 1)
+
+    @property
+    def width(self) -> int:
+        return self.inputs * self.outputs
+
     @property
     def batch(self) -> int:
         return self.image.shape[0]

@@ -9,18 +9,14 @@ from jax import lax
 
 from lowering.registry import Context, Params, Unsuitable, lowers
 
-_LEAST_LENGTH = 64
-_LEAST_ELEMENTS = 2**15
 _LEAST_LANES, _BLOCKS = 8, 16
 
 
-def _is_long(operands: Sequence[Any], params: Params) -> bool:
-    (x,) = operands
-    is_fixed = all(isinstance(length, int) for length in x.shape)
-    return is_fixed and x.shape[params["axis"]] >= _LEAST_LENGTH and x.size >= _LEAST_ELEMENTS
+def _has_fixed_sizes(operands: Sequence[Any], params: Params) -> bool:
+    return all(isinstance(length, int) and length > 0 for length in operands[0].shape)
 
 
-@lowers(lax.cumsum_p, platform="cpu", exact=False, concerns=_is_long)
+@lowers(lax.cumsum_p, platform="cpu", exact=False, concerns=_has_fixed_sizes)
 def compensated_cumsum(context: Context, x: jax.Array, *, axis: int, reverse: bool) -> jax.Array:
     """Add one slice after another, and carry what each addition rounds off (Kahan's method).
 

@@ -10,7 +10,7 @@ import numpy as np
 from jax import lax
 from jax.extend.core import Primitive, primitives
 
-from lowering.cpu.windows import MAX_UNROLLED, Position, fold_taps, strided_view
+from lowering.cpu.windows import Position, fold_taps, strided_view
 from lowering.registry import Context, Unsuitable, lowers
 
 _NO_TAP = -1
@@ -38,14 +38,8 @@ def max_pool_gradient(
         raise Unsuitable("the operand or the result is empty")
 
     window = window_dimensions
-    # A lone window's stride is arbitrary: take the one that makes it a tile.
-    strides = [
-        size if count == 1 else stride
-        for count, size, stride in zip(source.shape, window, window_strides, strict=True)
-    ]
+    strides = effective_strides(source.shape, window, window_strides)
     overlapping = any(size > stride for size, stride in zip(window, strides, strict=True))
-    if overlapping:
-        _require_enough_windows(source.shape, window, strides)
 
     # As in JAX's own CPU lowering, padding competes as an infinity, and what it wins is lost.
     worst = np.array(-np.inf if select_prim is lax.ge_p else np.inf, operand.dtype)
@@ -62,17 +56,12 @@ def max_pool_gradient(
     return lax.pad(spread, np.zeros((), spread.dtype), crop)
 
 
-def _require_enough_windows(
+def effective_strides(
     counts: Sequence[int], window: Sequence[int], strides: Sequence[int]
-) -> None:
-    """Every shift passes over the whole operand, which only pays if most of it meets a window."""
-    passes = [
-        (count + -(-size // stride) - 1) / count
-        for count, size, stride in zip(counts, window, strides, strict=True)
-        if size > 1
-    ]
-    if math.prod(passes) > 4 or (math.prod(window) > MAX_UNROLLED and math.prod(counts) < 256):
-        raise Unsuitable("a few large windows overlap, which XLA's own scatter handles well")
+) -> list[int]:
+    """A lone window's stride is arbitrary: take the one that makes it a tile."""
+    axes = zip(counts, window, strides, strict=True)
+    return [size if count == 1 else stride for count, size, stride in axes]
 
 
 def _tap_number(position: Position, window: Sequence[int]) -> Any:

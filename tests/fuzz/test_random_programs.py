@@ -3,6 +3,7 @@
 import math
 import os
 from collections import Counter
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,43 +11,31 @@ import numpy as np
 import pytest
 
 import tracer
-from lowering.cpu import convolution, cumulative
 from tests.fuzz.programs import FAMILIES, Program, training
 from tests.support import EFFORT, fired
-from tracer import rewrites
-from tracer.rewrites import costs
-from tracer.rules import sorting as selection
-from tracer.rules.cpu import gradients as kernels
-from tracer.rules.cpu import short_axes
-from tracer.rules.loops import rerolling, scans
-from tracer.rules.nn import chunked_head as chunking
-from tracer.rules.nn import cross_entropy as classes
-from tracer.rules.nn import normalisation as transformers
-from tracer.rules.sparse import optimisers
+from tracer.rewrites.machines import CPU, MACHINES
+from tracer.rules.stability.stabilisers import STABILISERS
 
 PER_FAMILY = math.ceil(int(os.environ.get("PROGRAMS", 10 * len(FAMILIES) * EFFORT)) / len(FAMILIES))
 BATCH = 100  # programs in one test, so that a long run spreads over the cores
 
 
 def fire_at_any_size(patch):
-    patch.setattr(costs, "_LEAST_SAVING", -math.inf)
-    patch.setattr(selection, "_MOST_KEPT", 1)
-    patch.setattr(cumulative, "_LEAST_LENGTH", 1)
-    patch.setattr(cumulative, "_LEAST_ELEMENTS", 1)
-    patch.setattr(chunking, "_TOKENS", 4)
-    for module, *names in (
-        (costs, "_LEAST_GAIN"),
-        (rerolling, "_LEAST_NODES", "_LEAST_NODES_TO_STACK", "_LEAST_THIN_NODES_TO_STACK"),
-        (scans, "_LEAST_WEIGHTS", "_LEAST_RATIO"),
-        (optimisers, "_LEAST_ELEMENTS", "_LEAST_ROWS_PER_ID"),
-        (classes, "_LEAST_ELEMENTS", "_LEAST_CLASSES"),
-        (chunking, "_LEAST_LOGITS"),
-        (short_axes, "_LEAST_TERMS"),
-        (convolution, "_LEAST_SIGNAL_PER_TAP"),
-        *((each, "_LEAST_ELEMENTS") for each in (selection, transformers, kernels)),
-    ):
-        for name in names:
-            patch.setattr(module, name, 0)
+    names = "least_gain least_loop_nodes least_nodes_to_stack least_thin_nodes_to_stack least_scan_weights least_table_elements least_rows_per_id least_class_elements least_classes least_logits least_unrolled_terms least_signal_per_tap least_sorted_elements least_fused_elements".split()
+    patch.setitem(
+        MACHINES,
+        "cpu",
+        replace(
+            CPU,
+            least_saving=-math.inf,
+            most_kept_of_sort=1,
+            least_cumsum_length=1,
+            least_cumsum_elements=1,
+            tokens_per_chunk=4,
+            least_weights_per_stacked=1e-9,
+            **dict.fromkeys(names, 0),
+        ),
+    )
 
 
 def with_gradient(program):
@@ -96,7 +85,7 @@ HEALING = {
     *("reorder_products", "one_hot_product", "low_rank_update", "solve_for_inverse", "pick_class"),
     *("sparse_update", "sparse_optimiser", "softmax_gradient", "variance_gradient"),
     "short_convolution",
-    *(rule.name for rule in rewrites.STABILISERS),
+    *(rule.name for rule in STABILISERS),
 }
 
 

@@ -76,11 +76,11 @@ def test_the_outcome_is_remembered_on_disk(clock):
 def test_a_damaged_entry_is_a_miss(tmp_path):
     autotuned()(DOUBTFUL)
     (path,) = tmp_path.glob("tuning/*")
-    for damage in (b"", b"\xff{", b"[]", b'{"bold": 1}', b'{"bold": "abc", "slower": []}'):
+    for damage in (b"", b"\xff{", b"[]", b'{"forced": 1}', b'{"forced": "abc", "slower": []}'):
         path.write_bytes(damage)
         assert "not autotuned yet" in str(tracer.explain(autotuned(), DOUBTFUL))
     autotuned()(DOUBTFUL)
-    assert json.loads(path.read_text())["bold"] == ["hoist_over_split"]
+    assert json.loads(path.read_text())["forced"] == ["hoist_over_split"]
 
 
 def test_an_unwritable_directory_loses_neither_run_nor_outcome(clock, monkeypatch, tmp_path):

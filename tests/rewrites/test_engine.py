@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from tracer.rules.lowerings import LOWERINGS
 
 import tracer
 from tests.support import (
@@ -22,7 +23,6 @@ from tests.support import (
 )
 from tracer import op, var
 from tracer.compiler import pipeline
-from tracer.rules.lowerings import LOWERINGS
 
 X = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
 

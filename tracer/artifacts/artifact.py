@@ -14,7 +14,7 @@ from tracer.artifacts.container import ArtifactError
 from tracer.artifacts.program import Program
 from tracer.ir import compat
 from tracer.jit.files import write_atomically
-from tracer.rewrites.target import platform_of, read_placement
+from tracer.jit.targets import platform_of, read_placement
 
 
 class Artifact:

@@ -15,8 +15,9 @@ from tracer.ir.sources import function_name, user_line
 from tracer.jit.arguments import named
 from tracer.jit.decorator import Compiled
 from tracer.jit.inspection import as_compiled
+from tracer.jit.targets import planning_for
 from tracer.reporting import explain
-from tracer.rewrites.target import PLATFORMS, Target, planning_for
+from tracer.rewrites.target import PLATFORMS, Target
 
 # Part of JAX's cache keys. An earlier trace may have been made for a static value that compares
 # equal to today's and is not the same: 1 for 1.0, or an object that has been changed since.
@@ -127,31 +128,31 @@ def _without_folders() -> Iterator[None]:
 
 def _for_platform(step: Compiled, args: Any, kwargs: Any) -> tuple[dict[str, Any], Any, Any]:
     report = explain(step, *args, **kwargs)
-    outcome = report._outcome
-    for node in (node for each in outcome.captured.walk() for node in each.nodes):
+    plan = report._plan
+    for node in (node for each in plan.captured.walk() for node in each.nodes):
         if "callback" in node.op or node.op == "debug_print":
             raise ValueError(
                 f"{user_line([node.source])}: {node.op} calls back into Python, which an artifact "
                 "does not hold. Leave it out of the function that you export."
             )
-    if not all(each.is_array for each in outcome.captured.inputs):
+    if not all(each.is_array for each in plan.captured.inputs):
         raise ValueError("A function that takes or closes over a ref cannot be exported.")
     traced = step.trace(*args, **kwargs)
     # We name custom calls where JAX would refuse them. But we could not keep their side effects.
     any_target = jax.export.DisabledSafetyCheck.custom_call("ALL")
     effects = [each for each in traced.jaxpr.effects if not compat.is_collective_effect(each)]
     exporter = jax.export.export(
-        step, platforms=[outcome.target.platform], disabled_checks=[] if effects else [any_target]
+        step, platforms=[plan.target.platform], disabled_checks=[] if effects else [any_target]
     )
     exported = exporter(*args, **kwargs)
     if exported.ordered_effects:
         raise ValueError(f"A function with the effect {effects[0]} cannot be exported.")
     program = {
-        "platform": outcome.target.platform,
+        "platform": plan.target.platform,
         "rewrites": [each.rule for each in report.rewrites],
-        "xla_hints": ["in_place"] if outcome.writes_rows else [],
+        "xla_hints": sorted(plan.xla_hints),
         "custom_calls": stablehlo.custom_calls(exported.mlir_module_serialized),
-        "mesh": _mesh(exported, outcome.target),
+        "mesh": _mesh(exported, plan.target),
         "signature": signatures.describe(exported),
     }
     return program, exported, traced

@@ -32,8 +32,8 @@ from tracer.jit.arguments import named, without_data
 from tracer.jit.caching import enable_cache
 from tracer.jit.decorator import Compiled
 from tracer.jit.files import write_atomically
+from tracer.jit.targets import planning_for
 from tracer.reporting import explain
-from tracer.rewrites.target import planning_for
 
 _USUAL_DEVICES = 8
 _PLATFORM_OF_PRESETS = {"tpu": "tpu", "gpu": "cuda"}  # by how their names start

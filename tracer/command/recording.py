@@ -86,13 +86,13 @@ class Recorder:
     def _record(
         self, function: _Function, outcome: Outcome, step: Watched, args: Any, kwargs: Any
     ) -> None:
-        function.objects += outcome.target.outermost and not step.recompilations
-        decided = (outcome.target.outermost, *outcome.pipeline.decisions)
+        function.objects += outcome.plan.target.outermost and not step.recompilations
+        decided = (outcome.plan.target.outermost, *outcome.plan.decisions)
         if decided in function.reports or len(function.reports) == _MOST_REPORTS:
             return
         report = report_on(outcome, step.unwatched(), args, kwargs)
         report = replace(report, recompilations=(), would_recompile=None)
-        is_enclosed = not outcome.target.outermost and not text.is_empty(report)
+        is_enclosed = not outcome.plan.target.outermost and not text.is_empty(report)
         function.is_interesting |= not text.is_empty(report) or bool(report.faults)
         function.reports[decided] = [*text.lines(report), *[_ENCLOSED] * is_enclosed]
         if self._draws and (function.origin or function.is_interesting):

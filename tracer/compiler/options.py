@@ -8,23 +8,23 @@ from typing import get_args
 
 from sharding import SpmdConfig
 from tracer.compiler import partitioning
-from tracer.ir.sources import Line
+from tracer.rewrites.policy import Policy
 from tracer.rewrites.rule import Rule
 from tracer.rewrites.target import Numerics
 from tracer.rules import RULES
 
 
-@dataclass(frozen=True)
-class Options:
+@dataclass(frozen=True, kw_only=True)
+class Options(Policy):
     numerics: Numerics = "relaxed"
     extra: tuple[Rule, ...] = ()
-    disabled: frozenset[str] = frozenset()
-    only: frozenset[tuple[str, Line]] | None = None  # for bisection: where each rule may fire
     spmd: SpmdConfig | None = None
     autotune: bool = False
-    # What the autotuner found: rules that pay where their gain is in doubt, and rules that do not.
-    bold: frozenset[str] = frozenset()
-    slower: frozenset[str] = frozenset()
+    is_tuned: bool = False  # whether the policy holds what the autotuner found
+
+    @property
+    def rules(self) -> tuple[Rule, ...]:
+        return (*self.extra, *RULES)
 
     @staticmethod
     def parse(
@@ -57,4 +57,4 @@ class Options:
             near = difflib.get_close_matches(str(name), known, n=1)
             hint = f"Did you mean {near[0]!r}?" if near else f"There are: {', '.join(known)}."
             raise ValueError(f"disable_rewrites: no rewrite is named {name!r}. {hint}")
-        return Options(numerics, rules, names, spmd=spmd, autotune=autotune)
+        return Options(numerics=numerics, extra=rules, disabled=names, spmd=spmd, autotune=autotune)

@@ -1,5 +1,6 @@
 """The stages from a captured graph to the one that runs, and what happens when one fails."""
 
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -7,29 +8,24 @@ from tracer.compiler.options import Options
 from tracer.compiler.partitioning import partition
 from tracer.ir.checker import check_pass
 from tracer.ir.graph import Graph
-from tracer.rewrites.driver import (
-    AnyRule,
-    Decision,
-    RuleFault,
-    RuleSet,
-    rewrite_graph,
-    substitute_once,
-)
+from tracer.rewrites.driver import RuleFault, Swept, rewrite_graph, substitute_once
+from tracer.rewrites.policy import Decision, Policy
+from tracer.rewrites.rule import Rule
 from tracer.rewrites.scope import Scope
-from tracer.rules import BUILT_IN, LAST
+from tracer.rules import LOWERINGS, REWRITES
 
-Pass = Callable[[Graph, Scope, RuleSet], tuple[Graph, list[Decision]]]
+Pass = Callable[[Graph, Scope, Sequence[Rule], Policy], Swept]
 
 
 class PassSkippedWarning(UserWarning):
     """Part of the optimiser failed and was left out. The program still runs, and is right."""
 
 
-def stages(options: Options) -> list[tuple[str, Pass, Sequence[AnyRule]]]:
+def stages(options: Options) -> list[tuple[str, Pass, Sequence[Rule]]]:
     return [
-        ("rewrite", rewrite_graph, (*options.extra, *BUILT_IN)),
+        ("rewrite", rewrite_graph, (*options.extra, *REWRITES)),
         ("partition", partition, ()),
-        ("lower", substitute_once, LAST),
+        ("lower", substitute_once, LOWERINGS),
     ]
 
 
@@ -48,31 +44,17 @@ class Pipeline:
             graph = self.run_stage(name, run, rules, graph, scope)
         return graph
 
-    def fired(self, rule: AnyRule) -> bool:
-        return any(each.rule == rule.name and each.reason is None for each in self.decisions)
-
     def skip(self, what: str, error: Exception) -> None:
         if not any(fault.startswith(f"Skipped {what}:") for fault in self.faults):
-            kind = "" if isinstance(error, RuleFault) else f"{type(error).__name__}: "
-            self.faults.append(f"Skipped {what}: {kind}{error}")
+            self.faults.append(skipped(what, error))
 
     def run_stage(
-        self, name: str, run: Pass, rules: Sequence[AnyRule], graph: Graph, scope: Scope
+        self, name: str, run: Pass, rules: Sequence[Rule], graph: Graph, scope: Scope
     ) -> Graph:
         while True:
             sound = [rule for rule in rules if rule.name not in self._broken_rules]
             try:
-                result, decisions = run(
-                    graph,
-                    scope,
-                    RuleSet(
-                        sound,
-                        self.options.disabled,
-                        self.options.only,
-                        self.options.bold,
-                        self.options.slower,
-                    ),
-                )
+                result, decisions = run(graph, scope, sound, self.options)
                 with scope.axes_bound():
                     check_pass(graph, result)
             except RuleFault as fault:
@@ -86,3 +68,13 @@ class Pipeline:
             else:
                 self.decisions += decisions
                 return result
+
+
+def skipped(what: str, error: Exception) -> str:
+    kind = "" if isinstance(error, RuleFault) else f"{type(error).__name__}: "
+    return f"Skipped {what}: {kind}{error}"
+
+
+def warn_of_faults(function: str, faults: Sequence[str]) -> None:
+    for fault in faults:
+        warnings.warn(f"tracer, compiling {function}: {fault}", PassSkippedWarning, stacklevel=2)

@@ -8,26 +8,58 @@ import gc
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
-from tracer.compiler.pipeline import Pipeline
+from tracer.compiler.options import Options
+from tracer.compiler.pipeline import Pipeline, warn_of_faults
+from tracer.ir import compat
 from tracer.ir.cleanup import remove_dead_code
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.inlining import is_sealed
 from tracer.ir.optimised import with_derivatives_of
+from tracer.rewrites.policy import Decision
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.target import Target
 
 
-def plan(graph: Graph, target: Target, pipeline: Pipeline) -> Graph:
-    """The graph to run: `graph` itself if nothing was worth changing."""
+@dataclass(frozen=True)
+class Plan:
+    """What the compiler makes of a graph. Compiling, reports, tuning and export all read this."""
+
+    captured: Graph
+    graph: Graph  # the one to run: `captured` itself if nothing was worth changing
+    target: Target
+    options: Options  # with what the autotuner found
+    decisions: tuple[Decision, ...]
+    faults: tuple[str, ...]
+
+    @property
+    def xla_hints(self) -> frozenset[str]:
+        """What the rules that fired ask of XLA, in words that outlast its versions."""
+        fired = {each.rule for each in self.decisions if each.reason is None}
+        hints = (rule.xla_hints for rule in self.options.rules if rule.name in fired)
+        return frozenset[str]().union(*hints)
+
+    @property
+    def xla_options(self) -> dict[str, Any]:
+        """The hints as this XLA's compiler options. Only the outermost jit may have any."""
+        if not self.target.outermost:
+            return {}
+        return compat.xla_options(self.xla_hints, self.target.platform)
+
+
+def plan(graph: Graph, target: Target, options: Options) -> Plan:
+    pipeline = Pipeline(options)
     try:
         with _collector_paused():
-            return _plan(graph, Scope.outermost(graph, target), pipeline)
+            planned = _plan(graph, Scope.outermost(graph, target), pipeline)
     except Exception as error:
         pipeline.skip("the pass 'plan'", error)
         pipeline.decisions.clear()
-        return graph
+        planned = graph
+    return Plan(graph, planned, target, options, tuple(pipeline.decisions), tuple(pipeline.faults))
 
 
 @contextmanager
@@ -74,7 +106,19 @@ def _plan_stretch(stretch: Graph, scope: Scope, pipeline: Pipeline) -> Graph:
         node = first.map_graphs(lambda body: _plan(body, scope.inside(first, body), pipeline))
         return stretch.with_body([node], stretch.outputs)
     optimised = pipeline.optimise(stretch, scope)
-    return stretch if optimised is stretch else with_derivatives_of(stretch, optimised)
+    if optimised is stretch:
+        return stretch
+    elsewhere = partial(_optimised_for, stretch, scope, pipeline.options)
+    return with_derivatives_of(stretch, optimised, scope.target.platform, elsewhere)
+
+
+def _optimised_for(stretch: Graph, scope: Scope, options: Options, platform: str) -> Graph:
+    """For a trace that is lowered for another platform than the one that it was planned for."""
+    untuned = replace(options, forced=frozenset(), slower=frozenset())
+    pipeline, target = Pipeline(untuned), replace(scope.target, platform=platform)
+    optimised = pipeline.optimise(stretch, replace(scope, target=target))
+    warn_of_faults(f"{stretch.name} for {platform}", pipeline.faults)
+    return optimised
 
 
 def _stretches(graph: Graph) -> Iterator[Graph]:

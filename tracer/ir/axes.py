@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from jax import Array
+import numpy as np
+from jax import Array, lax
 
 from tracer.ir.graph import Node
 from tracer.ir.jaxprs import bind_node
@@ -116,3 +117,9 @@ def _through_scatter(node: Node, window: Window) -> list[Window] | None:
     axes = range(len(scatter.updates.shape))
     updates = tuple(window[spans[axis]] if axis in spans else next(rest) for axis in axes)
     return [window, (*batch, None), updates]
+
+
+def clamp(index: Array, highest: int) -> Array:
+    """`index`, of any integer type, held within 0 and `highest`, as int32."""
+    bounds = np.array([0, min(highest, np.iinfo(index.dtype).max)], index.dtype)
+    return lax.clamp(bounds[0], index, bounds[1]).astype(np.int32)

@@ -28,6 +28,7 @@ GRAPH_PARAMS: Mapping[str, tuple[str, ...]] = {
     "shard_map": ("jaxpr",),
     "tracer_derived": ("value",),
 }
+_X64_TYPES = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -66,6 +67,11 @@ class Value:
     @property
     def size(self) -> int:
         return math.prod(self.type.shape)
+
+    @property
+    def needs_x64(self) -> bool:
+        """Whether JAX would narrow its type while `jax_enable_x64` is off."""
+        return self.is_array and self.dtype in _X64_TYPES
 
     @property
     def is_static(self) -> bool:
@@ -179,6 +185,15 @@ class Graph:
     def expanded_size(self) -> int:
         """How many nodes there would be if every call had its own copy of its body."""
         return len(self.nodes) + sum(g.expanded_size for node in self.nodes for g in node.graphs())
+
+    @cached_property
+    def needs_x64(self) -> bool:
+        """Whether it holds a 64-bit value, at any depth."""
+        made = (value for node in self.nodes for value in node.outputs)
+        bodies = (body for node in self.nodes for body in node.graphs())
+        return any(value.needs_x64 for value in (*self.inputs, *made)) or any(
+            body.needs_x64 for body in bodies
+        )
 
     @property
     def too_large_to_inline(self) -> bool:

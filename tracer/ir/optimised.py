@@ -9,7 +9,8 @@ A `custom_jvp` would not do. Under vmap its rule is batched after it is differen
 on `cond` and `custom_vjp`, and partial evaluation in a scan silently drops it.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import jax
@@ -39,28 +40,52 @@ class _Optimised(core.Primitive):
 optimised_p = _Optimised("tracer_optimised")
 
 
-def with_derivatives_of(captured: Graph, optimised: Graph) -> Graph:
-    """A graph of one node, which stands in for `captured`."""
-    params = {"optimised": to_jaxpr(optimised), "captured": to_jaxpr(captured)}
+class _Versions:
+    """The optimised jaxpr for each platform. One trace can be lowered for any of them."""
+
+    def __init__(self, platform: str, planned: Graph, plan_for: Callable[[str], Graph]) -> None:
+        self.planned = to_jaxpr(planned)
+        self._jaxprs, self._plan_for = {platform: self.planned}, plan_for
+
+    def on(self, platform: str) -> core.ClosedJaxpr:
+        if platform not in self._jaxprs:
+            self._jaxprs[platform] = to_jaxpr(self._plan_for(platform))
+        return self._jaxprs[platform]
+
+    def __repr__(self) -> str:
+        return "<by platform>"
+
+
+def with_derivatives_of(
+    captured: Graph, optimised: Graph, platform: str, plan_for: Callable[[str], Graph]
+) -> Graph:
+    """A graph of one node, which stands in for `captured`.
+
+    `optimised` is right for `platform` alone. For any other, `plan_for` is asked during lowering.
+    """
+    versions = _Versions(platform, optimised, plan_for)
+    params = {"optimised": versions.planned, "captured": to_jaxpr(captured), "versions": versions}
     outputs = tuple(Value(value.type) for value in captured.outputs)
-    effects, source = frozenset(params["optimised"].effects), source_info_util.new_source_info()
+    effects, source = frozenset(versions.planned.effects), source_info_util.new_source_info()
     node = Node(optimised_p, captured.inputs, outputs, params, effects, source, context=None)
     return captured.with_body([node], outputs)
 
 
-def _types(*_: Any, optimised: core.ClosedJaxpr, captured: core.ClosedJaxpr) -> Any:
+def _types(*_: Any, optimised: core.ClosedJaxpr, captured: core.ClosedJaxpr, **__: Any) -> Any:
     return captured.out_avals, optimised.effects
 
 
-def _run(*args: Any, optimised: core.ClosedJaxpr, captured: core.ClosedJaxpr) -> Any:
-    return core.jaxpr_as_fun(optimised)(*args)
-
-
-def _lower(context: Any, *args: Any, **params: core.ClosedJaxpr) -> Any:
-    """`lower_fun` binds each operation again, which takes as long as lowering it."""
-    if compat.needs_no_expansion(params["optimised"]) and context.platforms is None:
-        return compat.lower_in_place(context, params["optimised"], args)
-    return mlir.lower_fun(_run)(context, *args, **params)
+def _lower(context: Any, *args: Any, versions: _Versions, **_: Any) -> Any:
+    platforms = context.platforms or context.module_context.platforms
+    jaxprs = {platform: versions.on(platform) for platform in platforms}
+    if len(jaxprs) > 1:
+        branches = {platform: core.jaxpr_as_fun(each) for platform, each in jaxprs.items()}
+        return mlir.lower_fun(partial(jax.lax.platform_dependent, **branches))(context, *args)
+    (jaxpr,) = jaxprs.values()
+    if compat.needs_no_expansion(jaxpr) and context.platforms is None:
+        # `lower_fun` binds each operation again, which takes as long as lowering it.
+        return compat.lower_in_place(context, jaxpr, args)
+    return mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(context, *args)
 
 
 def transpose_call(body: core.ClosedJaxpr, cotangents: Sequence[Any], *args: Any) -> Any:

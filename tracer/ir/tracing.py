@@ -67,7 +67,7 @@ def trace_call(
 
     def call() -> list[Any]:
         with inner_functions(max(Inner.CAPTURED, inner_functions.value)), compat.classic_scans():
-            leaves, tree = jax.tree.flatten(jax.jit(fn, **jit_options)(*args, **kwargs))
+            leaves, tree = jax.tree.flatten(compat.jit(fn, **jit_options)(*args, **kwargs))
         out_trees.append(tree)
         return leaves
 

@@ -9,7 +9,7 @@ from jax.sharding import Sharding
 
 from sharding.placement import positional_names, positional_parameters
 from sharding.propagation import abstract_argument
-from tracer.rewrites.target import read_placement
+from tracer.jit.targets import read_placement
 
 
 class Argument(NamedTuple):

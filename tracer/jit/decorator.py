@@ -13,50 +13,61 @@ import jax
 
 from sharding import SpmdConfig
 from tracer.compiler.options import Options
-from tracer.ir.compat import IN_PLACE_OPTIONS, at_top_level, dispatch_counter
+from tracer.ir.compat import at_top_level, dispatch_counter, jit
 from tracer.ir.sources import function_name
 from tracer.ir.tracing import Inner, inner_functions
 from tracer.jit.arguments import named
 from tracer.jit.placement import Arguments, Spread, config_in_force
-from tracer.jit.recompiling import History, RecompilationWarning
+from tracer.jit.recompiling import RecompilationWarning
 from tracer.jit.staging import (
-    Circumstances,
-    InPlaceNeeded,
+    DispatchKey,
     PlacementNeeded,
+    Restage,
+    Shared,
     Staged,
+    XlaOptions,
+    options_key,
     with_real_arguments,
 )
+from tracer.jit.targets import read_placement
 from tracer.rewrites.rule import Rule
-from tracer.rewrites.target import Numerics, read_placement
+from tracer.rewrites.target import Numerics
 
 _NOT_GIVEN: Any = object()
 
 
 class _Jits:
-    """The jits of one function under one set of arguments to `compile`, by circumstances."""
+    """The jits of one function under one set of arguments to `compile`, by key."""
 
     def __init__(self) -> None:
-        self.by_circumstances: dict[Circumstances, Any] = {}
+        self.by_key: dict[DispatchKey, Any] = {}
         self.usual: Any = None  # the one for every outermost call, while one serves them all
-        self.reads_placement = self.in_place = False
-        self.history = History()
+        self.reads_placement = False
+        self.shared = Shared()
+        self.history = self.shared.history
+        self.xla_options: XlaOptions = ()  # those that the first plan needed
+        self.other_options: dict[Hashable, XlaOptions] = {}  # by the signature of later calls
         # JAX compiles for another device or sharding without tracing. Only this count shows it.
-        self.entries: Callable[[], int] = int
+        self.entries: Callable[[], int] = lambda: 0
 
-    def add(self, circumstances: Circumstances, jitted: Any) -> Any:
-        jitted = self.by_circumstances.setdefault(circumstances, jitted)
-        counters = [dispatch_counter(each) for each in list(self.by_circumstances.values())]
+    def add(self, key: DispatchKey, jitted: Any) -> Any:
+        jitted = self.by_key.setdefault(key, jitted)
+        counters = [dispatch_counter(each) for each in list(self.by_key.values())]
         self.entries = counters[0] if len(counters) == 1 else lambda: sum(x() for x in counters)
         return jitted
 
-    def provide(self, need: Exception) -> None:
+    def provide(self, need: PlacementNeeded | Restage, signature: Hashable) -> None:
         """Give later calls what a trace asked for. Each has a cost, so neither is the default."""
+        self.usual = None
         if isinstance(need, PlacementNeeded):
             self.reads_placement = True
+            self.history.note_new_jit()
+            return
+        self.shared.restaged = need.plan
+        if self.shared.has_traced or self.other_options:
+            self.other_options[signature] = options_key(need.plan)
         else:
-            self.in_place = True
-        self.usual = None
-        self.history.note_new_jit()
+            self.xla_options = options_key(need.plan)
 
 
 _BEFORE_FLAGS_ARE_READ = _Jits()
@@ -94,7 +105,7 @@ class Compiled:
     def __init__(
         self, fn: Callable[..., Any], options: Options, jit_options: Mapping[str, Any]
     ) -> None:
-        self._plain: Any = jax.jit(fn, **jit_options)  # first, so that JAX checks the arguments
+        self._plain: Any = jit(fn, **jit_options)  # first, so that JAX checks the arguments
         functools.update_wrapper(self, fn)
         self.fn, self.options, self.jit_options = fn, options, jit_options
         self._jits = _BEFORE_FLAGS_ARE_READ
@@ -106,8 +117,8 @@ class Compiled:
                 if not (jitted := at_top_level() and self._jits.usual):
                     jitted, (args, kwargs) = self._choose((args, kwargs), runs=True)
                 result = jitted(*args, **kwargs)
-            except (PlacementNeeded, InPlaceNeeded) as need:
-                self._jits.provide(need)
+            except (PlacementNeeded, Restage) as need:
+                self._jits.provide(need, self._signature((args, kwargs)))
             else:
                 if self._jits.entries() != self._jits.history.entries:
                     self._note_call(args, kwargs)
@@ -118,8 +129,8 @@ class Compiled:
             try:
                 jitted, (args, kwargs) = self._choose((args, kwargs), runs=False)
                 return jitted.trace(*args, **kwargs)
-            except (PlacementNeeded, InPlaceNeeded) as need:
-                self._jits.provide(need)
+            except (PlacementNeeded, Restage) as need:
+                self._jits.provide(need, self._signature((args, kwargs)))
             finally:
                 self._jits.history.traced = False  # only calls count
 
@@ -134,7 +145,7 @@ class Compiled:
         sharing = _JITS.get(id(self.fn), {}).values()
         for jitted in (
             self._plain,
-            *(x for each in sharing for x in each.by_circumstances.values()),
+            *(x for each in sharing for x in each.by_key.values()),
         ):
             jitted.clear_cache()
         for each in sharing:
@@ -202,33 +213,45 @@ class Compiled:
             mode = inner_functions.value
             if mode is Inner.PLAIN or (mode is Inner.CAPTURED and self.options == Options()):
                 return self._plain, arguments
-            return self._jit_for(Circumstances(outermost=False, spread=spread)), arguments
-        if self.options.autotune and not spread:
-            placement = read_placement(*arguments) if jits.reads_placement else None
-            circumstances = Circumstances(True, placement, jits.in_place, may_time=runs)
-            if not runs:  # a trace from before the timing would be out of date
-                return self._new_jit(circumstances), arguments
-            timed = functools.partial(with_real_arguments, self._jit_for(circumstances))
-            jits.usual = None if jits.reads_placement else timed
-            return timed, arguments
-        if jits.reads_placement or spread:
-            placement = read_placement(*arguments)
-            return self._jit_for(Circumstances(True, placement, jits.in_place, spread)), arguments
-        jitted = jits.usual = self._jit_for(Circumstances(True, None, jits.in_place))
+            return self._jit_for(DispatchKey(outermost=False, spread=spread)), arguments
+        reads_placement = jits.reads_placement or spread is not None
+        placement = read_placement(*arguments) if reads_placement else None
+        xla_options = jits.xla_options
+        if jits.other_options:
+            xla_options = jits.other_options.get(self._signature(arguments), xla_options)
+        is_tuned = self.options.autotune and not spread
+        key = DispatchKey(True, placement, xla_options, spread, may_time=is_tuned and runs)
+        if is_tuned and not runs:  # a trace from before the timing would be out of date
+            return self._new_jit(key), arguments
+        jitted = self._jit_for(key)
+        if is_tuned:
+            jitted = functools.partial(with_real_arguments, jitted)
+        if not (reads_placement or jits.other_options):
+            jits.usual = jitted
         return jitted, arguments
 
-    def _jit_for(self, circumstances: Circumstances) -> Any:
-        if (jitted := self._jits.by_circumstances.get(circumstances)) is None:
-            jitted = self._jits.add(circumstances, self._new_jit(circumstances))
+    def _signature(self, arguments: Arguments) -> Hashable:
+        """Tells calls apart whose plans may differ. Only needed once some have other options."""
+        leaves, tree = jax.tree.flatten(arguments)
+        types = [(getattr(leaf, "shape", None), getattr(leaf, "dtype", None)) for leaf in leaves]
+        static = []
+        if any(name.startswith("static_") for name in self.jit_options):
+            static = [x.value for x in named(self.fn, self.jit_options, *arguments) if x.is_static]
+        placement = read_placement(*arguments) if self._jits.reads_placement else ()
+        return (tree, placement, *types, *static)
+
+    def _jit_for(self, key: DispatchKey) -> Any:
+        if (jitted := self._jits.by_key.get(key)) is None:
+            jitted = self._jits.add(key, self._new_jit(key))
         return jitted
 
-    def _new_jit(self, circumstances: Circumstances) -> Any:
+    def _new_jit(self, key: DispatchKey) -> Any:
         options = dict(self.jit_options)
-        if circumstances.in_place:
+        if key.xla_options:
             given = options.get("compiler_options") or {}
-            options["compiler_options"] = {**IN_PLACE_OPTIONS, **given}
-        staged = Staged(self.fn, self.jit_options, self.options, circumstances, self._jits.history)
-        return jax.jit(staged, **options)
+            options["compiler_options"] = {**dict(key.xla_options), **given}
+        staged = Staged(self.fn, self.jit_options, self.options, key, self._jits.shared)
+        return jit(staged, **options)
 
 
 def _is_many(option: Any) -> bool:

@@ -8,13 +8,14 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from tracer.ir.compat import at_top_level
+from tracer.ir.compat import at_top_level, jit
 from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import as_function
 from tracer.ir.printer import format_graph
 from tracer.jit.decorator import Compiled, compile
-from tracer.jit.staging import Circumstances, Staged
-from tracer.rewrites.target import Target, read_placement
+from tracer.jit.staging import DispatchKey, Staged
+from tracer.jit.targets import read_placement
+from tracer.rewrites.target import Target
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -63,11 +64,11 @@ def capture(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CapturedGra
     """
     step, bound = as_compiled(fn)
     spread, (args, kwargs) = step._spread(((*bound, *args), kwargs), runs=False)
-    circumstances = Circumstances(at_top_level(), read_placement(args, kwargs), spread=spread)
-    probe = _Probe(step.fn, step.jit_options, step.options, circumstances)
+    key = DispatchKey(at_top_level(), read_placement(args, kwargs), spread=spread)
+    probe = _Probe(step.fn, step.jit_options, step.options, key)
     probe.bound = bound
     with jax.disable_jit(False):
-        jax.jit(probe, **step.jit_options).trace(*args, **kwargs)
+        jit(probe, **step.jit_options).trace(*args, **kwargs)
     return probe.graph
 
 
@@ -90,7 +91,11 @@ class _Probe(Staged):
         graph = call.graph
         leaves, in_tree = jax.tree.flatten((args, kwargs))
         self.graph = CapturedGraph(
-            *(graph.inputs, graph.nodes, graph.outputs, graph.debug_info, graph.origin),
+            inputs=graph.inputs,
+            nodes=graph.nodes,
+            outputs=graph.outputs,
+            debug_info=graph.debug_info,
+            origin=graph.origin,
             target=target,
             in_tree=in_tree,
             out_tree=call.out_tree,

@@ -1,30 +1,27 @@
 """The function that `jax.jit` is really given: it captures, plans and replays the user's."""
 
-import warnings
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import jax
 from jax.tree_util import PyTreeDef
 
 from tracer.compiler.options import Options
-from tracer.compiler.pipeline import PassSkippedWarning, Pipeline
-from tracer.compiler.planning import plan
+from tracer.compiler.pipeline import warn_of_faults
+from tracer.compiler.planning import Plan
 from tracer.ir import compat
-from tracer.ir.graph import Graph
 from tracer.ir.inlining import SEALED
 from tracer.ir.sources import function_name
 from tracer.ir.tracing import Call, trace_call
 from tracer.jit.caching import expect_compilation
 from tracer.jit.placement import Spread, held_to
 from tracer.jit.recompiling import History
-from tracer.jit.tuning import tuned
-from tracer.rewrites.target import Placement, Target, depends_on_placement, describe_target
-from tracer.rules.sparse.optimisers import sparse_optimiser
-from tracer.rules.sparse.updates import sparse_update
+from tracer.jit.targets import Placement, depends_on_placement, describe_target
+from tracer.jit.tuning import tuned_plan
+from tracer.rewrites.target import Target
 
 # The arguments of `jax.jit` that tracing needs. The others concern only the outermost jit.
 _TRACING_OPTIONS = (
@@ -41,17 +38,36 @@ class PlacementNeeded(Exception):
     """The plan depends on where the arguments lie, and the caller has not looked."""
 
 
-class InPlaceNeeded(Exception):
-    """The plan updates in place, and the caller has not set `compat.IN_PLACE_OPTIONS`."""
+class Restage(Exception):
+    """The plan needs other compiler options than those of the jit that is tracing."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+
+XlaOptions = tuple[tuple[str, Any], ...]
+
+
+def options_key(plan: Plan) -> XlaOptions:
+    return tuple(sorted(plan.xla_options.items()))
+
+
+@dataclass
+class Shared:
+    """What the traces of one compiled function have in common."""
+
+    history: History = field(default_factory=History)
+    has_traced: bool = False
+    restaged: Plan | None = None  # kept, so that the next trace need not plan again
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class DispatchKey:
     """The facts about a call that JAX's trace cache does not tell apart."""
 
     outermost: bool
     placement: Placement | None = None  # None: not read
-    in_place: bool = False  # whether XLA gets `compat.IN_PLACE_OPTIONS`
+    xla_options: XlaOptions = ()
     spread: Spread | None = None
     may_time: bool = False  # whether it is called by `with_real_arguments`
 
@@ -61,16 +77,9 @@ class Outcome:
     """What came of one trace of a compiled function."""
 
     fn: Callable[..., Any]
-    options: Options  # as they were given; the pipeline holds them as they were tuned
-    captured: Graph
-    planned: Graph
-    target: Target
-    pipeline: Pipeline
+    options: Options  # as they were given; the plan holds them as they were tuned
+    plan: Plan
     out_tree: PyTreeDef
-
-    @property
-    def writes_rows(self) -> bool:
-        return self.pipeline.fired(sparse_update) or self.pipeline.fired(sparse_optimiser)
 
 
 # While this holds a list, each trace adds its outcome.
@@ -94,18 +103,18 @@ class Staged:
     keep that for as long as the user's function lives. A strong reference would keep both forever.
     """
 
-    __slots__ = ("__weakref__", "_circumstances", "_fn", "_history", "_jit_options", "_options")
+    __slots__ = ("__weakref__", "_fn", "_jit_options", "_key", "_options", "_shared")
 
     def __init__(
         self,
         fn: Callable[..., Any],
         jit_options: Mapping[str, Any],
         options: Options,
-        circumstances: Circumstances,
-        history: History | None = None,
+        key: DispatchKey,
+        shared: Shared | None = None,
     ) -> None:
-        self._fn, self._history = weakref.ref(fn), history
-        self._jit_options, self._options, self._circumstances = jit_options, options, circumstances
+        self._fn, self._shared = weakref.ref(fn), shared or Shared()
+        self._jit_options, self._options, self._key = jit_options, options, key
 
     @property
     def __wrapped__(self) -> Any:
@@ -113,7 +122,7 @@ class Staged:
 
     @property
     def __name__(self) -> str:
-        sealed = not self._circumstances.outermost and self._options != Options()
+        sealed = not self._key.outermost and self._options != Options()
         return function_name(self.__wrapped__) + (SEALED if sealed else "")
 
     def __repr__(self) -> str:
@@ -123,31 +132,30 @@ class Staged:
         # Under disable_jit, and when it hunts for a NaN, JAX runs the function eagerly.
         if compat.at_top_level() or jax.config.jax_disable_jit:  # type: ignore[attr-defined]
             return self.__wrapped__(*args, **kwargs)
-        if self._circumstances.outermost:
+        if self._key.outermost:
             expect_compilation(self.__name__, (args, kwargs))
         call, target = self.capture(args, kwargs)
-        pipeline = Pipeline(self._options)
-        try:
-            pipeline.options = tuned(call.graph, target, self._options, self._real_operands(call))
-        except Exception as error:
-            pipeline.skip("autotuning", error)
-        graph = plan(call.graph, target, pipeline)
-        could_ask = compat.IN_PLACE_OPTIONS and target.outermost and target.platform == "cpu"
-        outcome = Outcome(
-            self.__wrapped__, self._options, call.graph, graph, target, pipeline, call.out_tree
-        )
-        if could_ask and outcome.writes_rows and not self._circumstances.in_place:
-            raise InPlaceNeeded
+        planned = self._plan(call, target)
+        if options_key(planned) != self._key.xla_options:
+            raise Restage(planned)
         if (watched := outcomes.get()) is not None:
-            watched.append(outcome)
-        if self._history and target.outermost:
-            self._history.note_trace()
-        for fault in pipeline.faults:
-            _warn(self.__wrapped__, fault)
-        return held_to(call.out_shardings if self._circumstances.spread else (), call.replay(graph))
+            watched.append(Outcome(self.__wrapped__, self._options, planned, call.out_tree))
+        if target.outermost:
+            self._shared.has_traced = True
+            self._shared.history.note_trace()
+        warn_of_faults(function_name(self.__wrapped__), planned.faults)
+        result = call.replay(call.graph if planned.graph is planned.captured else planned.graph)
+        return held_to(call.out_shardings if self._key.spread else (), result)
+
+    def _plan(self, call: Call, target: Target) -> Plan:
+        kept, self._shared.restaged = self._shared.restaged, None
+        if kept and kept.captured.origin is call.graph.origin and kept.target == target:
+            return kept
+        given = self._jit_options.get("compiler_options") or {}
+        return tuned_plan(call.graph, target, self._options, self._real_operands(call), given)
 
     def _real_operands(self, call: Call) -> list[Any] | None:
-        if not self._circumstances.may_time:
+        if not self._key.may_time:
             return None
         leaves = jax.tree.leaves(_REAL_ARGUMENTS.get())
         pairs = zip(call.operands, call.leaves, strict=True)
@@ -156,8 +164,8 @@ class Staged:
     def capture(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, Target]:
         given = self._jit_options
         needed = {name: given[name] for name in _TRACING_OPTIONS if name in given}
-        outermost, placement = self._circumstances.outermost, self._circumstances.placement
-        if spread := self._circumstances.spread:
+        outermost, placement = self._key.outermost, self._key.placement
+        if spread := self._key.spread:
             call = spread.trace(self.__wrapped__, needed, (tuple(args), dict(kwargs)))
         else:
             call = trace_call(self.__wrapped__, needed, args, kwargs)
@@ -171,8 +179,3 @@ class Staged:
             pinned=given.get("device") or given.get("backend"),
             spmd=spread.config if spread else None,
         )
-
-
-def _warn(fn: Any, fault: str) -> None:
-    message = f"tracer, compiling {function_name(fn)}: {fault}"
-    warnings.warn(message, PassSkippedWarning, stacklevel=2)

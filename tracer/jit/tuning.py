@@ -8,9 +8,10 @@ import platform
 import re
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -19,8 +20,8 @@ import jax
 from jax.extend import backend
 
 from tracer.compiler.options import Options
-from tracer.compiler.pipeline import Pipeline
-from tracer.compiler.planning import plan
+from tracer.compiler.pipeline import skipped
+from tracer.compiler.planning import Plan, plan
 from tracer.ir import compat
 from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.graph import Graph
@@ -28,25 +29,42 @@ from tracer.ir.jaxprs import as_function
 from tracer.ir.printer import format_graph
 from tracer.jit.caching import cache_directory
 from tracer.jit.files import write_atomically
-from tracer.rewrites.driver import Decision
+from tracer.rewrites.policy import Decision
 from tracer.rewrites.target import Target
-from tracer.rules import RULES
 from tracer.rules.stability.stabilisers import STABILISERS
 
-_FORMAT = 1
+_FORMAT = 2
 _LEAST_GAIN = 1.05  # to overturn the cost model, a choice must beat the noise
 _TURNS, _TURN_SECONDS = 5, 0.02
-# A stabiliser is there for the result, not for speed.
-_TUNED = frozenset(rule.name for rule in RULES if rule not in STABILISERS)
 
+Timer = Callable[[], float]
 _ONE_AT_A_TIME = threading.RLock()  # two searches would disturb each other's timings
 _UNWRITTEN: dict[Path, str] = {}  # the entries that the disk refused
 
 
-def tuned(
-    graph: Graph, target: Target, options: Options, operands: Sequence[Any] | None
+def tuned_plan(
+    graph: Graph,
+    target: Target,
+    options: Options,
+    operands: Sequence[Any] | None = None,
+    compiler_options: Mapping[str, Any] | None = None,
+) -> Plan:
+    """The plan, with what was timed before, or is timed now if there are `operands` to run on."""
+    try:
+        options = _tuned(graph, target, options, operands, compiler_options or {})
+    except Exception as error:
+        untuned = plan(graph, target, options)
+        return replace(untuned, faults=(skipped("autotuning", error), *untuned.faults))
+    return plan(graph, target, options)
+
+
+def _tuned(
+    graph: Graph,
+    target: Target,
+    options: Options,
+    operands: Sequence[Any] | None,
+    compiler_options: Mapping[str, Any],
 ) -> Options:
-    """`options`, with what was timed before, or is timed now if there are `operands` to run on."""
     if not options.autotune or obstacle(graph, target):
         return options
     path = cache_directory() / "tuning" / f"{_fingerprint(graph, target, options)}.json"
@@ -55,9 +73,10 @@ def tuned(
     with _ONE_AT_A_TIME, jax.core.eval_context():
         if known := _read(path, options):  # another thread was first
             return known
-        best = _search(without_debug_calls(graph), target, options, operands)
+        time_plan = partial(_timer, operands=operands, compiler_options=compiler_options)
+        best = _search(without_debug_calls(graph), target, options, time_plan)
         _write(path, best)
-    return best
+    return replace(best, is_tuned=True)
 
 
 def obstacle(graph: Graph, target: Target) -> str | None:
@@ -74,41 +93,40 @@ def obstacle(graph: Graph, target: Target) -> str | None:
     return None
 
 
-def _search(graph: Graph, target: Target, options: Options, operands: Sequence[Any]) -> Options:
+def _search(
+    graph: Graph, target: Target, options: Options, time_plan: Callable[[Plan], Timer]
+) -> Options:
     """Try each doubtful rule, then doing without each rule, and keep what is faster."""
-    tried = set()
-    fastest: Callable[[], float] | None
-
-    def trial(options: Options) -> tuple[list[Decision], Callable[[], float] | None]:
-        """No timer if the same rules fire as in an earlier trial."""
-        pipeline = Pipeline(options)
-        planned = plan(graph, target, pipeline)
-        decisions = [each for each in pipeline.decisions if each.rule in _TUNED]
-        firings = tuple(each for each in decisions if each.reason is None)
-        is_new = firings not in tried
-        tried.add(firings)
-        return decisions, _timer(planned, target, operands) if is_new else None
+    first = plan(graph, target, options)
+    tried, fastest = {_firings(first)}, time_plan(first)
 
     def consider(other: Options) -> None:
         nonlocal options, fastest
-        timer = trial(other)[1]
-        if timer and fastest and _beats(timer, fastest):
-            options, fastest = other, timer
+        planned = plan(graph, target, other)
+        if _firings(planned) not in tried:
+            tried.add(_firings(planned))
+            if _beats(timer := time_plan(planned), fastest):
+                options, fastest = other, timer
 
-    decisions, fastest = trial(options)
-    for name in sorted({each.rule for each in decisions if each.doubtful}):
-        consider(replace(options, bold=options.bold | {name}))
-    for name in sorted({each.rule for each in decisions if each.reason is None}):
-        consider(replace(options, slower=options.slower | {name}, bold=options.bold - {name}))
-    consider(replace(options, slower=_TUNED, bold=frozenset()))  # the untouched program
+    # A stabiliser is there for the result, not for speed.
+    optional = frozenset(rule.name for rule in options.rules if rule not in STABILISERS)
+    for name in sorted({each.rule for each in first.decisions if each.doubtful}):
+        consider(replace(options, forced=options.forced | {name}))
+    for name in sorted(optional.intersection(each.rule for each in _firings(first))):
+        consider(replace(options, slower=options.slower | {name}, forced=options.forced - {name}))
+    consider(replace(options, slower=optional, forced=frozenset()))  # the untouched program
     return options
 
 
-def _timer(graph: Graph, target: Target, operands: Sequence[Any]) -> Callable[[], float]:
-    """Times one run of `graph`. It is given copies of the arguments that the user donates."""
-    donated = [at for at, gone in enumerate(target.donated) if gone]
-    settings = compat.IN_PLACE_OPTIONS if donated and target.platform == "cpu" else {}
-    run = jax.jit(as_function(graph), donate_argnums=donated, compiler_options=dict(settings))
+def _firings(planned: Plan) -> tuple[Decision, ...]:
+    return tuple(each for each in planned.decisions if each.reason is None)
+
+
+def _timer(planned: Plan, operands: Sequence[Any], compiler_options: Mapping[str, Any]) -> Timer:
+    """Times one run of a plan. It is given copies of the arguments that the user donates."""
+    donated = [at for at, gone in enumerate(planned.target.donated) if gone]
+    settings = {**planned.xla_options, **compiler_options}
+    run = compat.jit(as_function(planned.graph), donate_argnums=donated, compiler_options=settings)
     placed: list[Any] = [x if isinstance(x, jax.Ref) else jax.device_put(x) for x in operands]
 
     def seconds() -> float:
@@ -122,8 +140,8 @@ def _timer(graph: Graph, target: Target, operands: Sequence[Any]) -> Callable[[]
     return seconds
 
 
-def _beats(challenger: Callable[[], float], holder: Callable[[], float]) -> bool:
-    times: dict[Callable[[], float], list[float]] = {challenger: [], holder: []}
+def _beats(challenger: Timer, holder: Timer) -> bool:
+    times: dict[Timer, list[float]] = {challenger: [], holder: []}
     for timer in times:
         timer()  # compiles
     for _ in range(_TURNS):
@@ -137,7 +155,7 @@ def _fingerprint(graph: Graph, target: Target, options: Options) -> str:
     program = re.sub(r"  # .*", "", format_graph(graph))  # moving a line changes no timing
     device = jax.devices(target.platform)[0].device_kind
     machine = (platform.node(), platform.machine(), os.cpu_count(), device, jax.__version__)
-    rules = (sorted(_TUNED - options.disabled), [rule.name for rule in options.extra])
+    rules = [rule.name for rule in options.rules if rule.name not in options.disabled]
     facts = (_FORMAT, machine, rules, target.numerics, target.donated, program)
     return hashlib.sha256(repr(facts).encode()).hexdigest()
 
@@ -146,16 +164,18 @@ def _read(path: Path, options: Options) -> Options | None:
     """A missing or damaged entry is a miss."""
     try:
         entry = json.loads(_UNWRITTEN.get(path) or path.read_bytes())
-        bold, slower = frozenset(entry["bold"]), frozenset(entry["slower"])
+        forced, slower = frozenset(entry["forced"]), frozenset(entry["slower"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
-    return replace(options, bold=bold, slower=slower) if bold | slower <= _TUNED else None
+    known = {rule.name for rule in options.rules}
+    tuned = replace(options, forced=forced, slower=slower, is_tuned=True)
+    return tuned if forced | slower <= known else None
 
 
 def _write(path: Path, options: Options) -> None:
     """Atomic, because processes may share the directory. Failing that, this process remembers."""
     text = _UNWRITTEN[path] = json.dumps(
-        {"bold": sorted(options.bold), "slower": sorted(options.slower)}
+        {"forced": sorted(options.forced), "slower": sorted(options.slower)}
     )
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)

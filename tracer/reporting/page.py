@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Any
 from tracer.ir.graph import Graph
 from tracer.reporting import boxes, drawing, text
 from tracer.reporting.markup import Content, Markup, tag
-from tracer.rewrites.driver import Decision
-from tracer.rules import RULES
+from tracer.rewrites.policy import Decision
 
 if TYPE_CHECKING:
     from tracer.reporting.report import Report
@@ -54,7 +53,7 @@ def _row(*cells: Content, **attributes: str) -> Markup:
 
 
 def _decisions(title: str, why: str, decisions: Sequence[Decision], report: "Report") -> Content:
-    summaries = {rule.name: rule.summary for rule in (*RULES, *report._outcome.options.extra)}
+    summaries = {rule.name: rule.summary for rule in report._plan.options.rules}
     rows = [
         _row(
             [tag("code", each.rule), text.times(count)],
@@ -86,10 +85,10 @@ def _sharding(report: "Report") -> Iterator[Content]:
 
 
 def _graphs(report: "Report") -> Iterator[Content]:
-    outcome = report._outcome
-    graphs = {"Before": outcome.captured, "After": outcome.planned}
-    if outcome.planned is outcome.captured:
-        graphs = {"Before and after": outcome.captured}
+    plan = report._plan
+    graphs = {"Before": plan.captured, "After": plan.graph}
+    if plan.graph is plan.captured:
+        graphs = {"Before and after": plan.captured}
     yield tag("h3", "Graph")
     legend = "Orange boxes come from a line that was rewritten. Point at a box for its details."
     yield tag("p", legend, class_="faint")

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import jax
@@ -10,8 +10,8 @@ from jax.sharding import AbstractMesh
 
 from sharding.traffic import collectives, total
 from tracer.compiler.partitioning import PlannedSite
-from tracer.compiler.pipeline import Pipeline
-from tracer.compiler.planning import plan
+from tracer.compiler.planning import Plan
+from tracer.ir.compat import jit
 from tracer.ir.inlining import SEALED, is_sealed
 from tracer.ir.sources import function_name
 from tracer.ir.tracing import Inner, inner_functions
@@ -19,10 +19,11 @@ from tracer.jit.arguments import named, without_data
 from tracer.jit.decorator import Compiled
 from tracer.jit.inspection import as_compiled, capture
 from tracer.jit.staging import Outcome
-from tracer.jit.tuning import obstacle, tuned
+from tracer.jit.targets import planning_for
+from tracer.jit.tuning import obstacle, tuned_plan
 from tracer.reporting import page, text
-from tracer.rewrites.driver import Decision
-from tracer.rewrites.target import Target, planning_for
+from tracer.rewrites.policy import Decision
+from tracer.rewrites.target import Target
 
 
 @dataclass(frozen=True, repr=False)
@@ -36,7 +37,7 @@ class Report:
     faults: list[str]
     unopened: list[str]  # compiled functions that it calls, which have options of their own
     sites: list[PlannedSite]  # each has an `.op`, a `.source` and a `.strategy`
-    _outcome: Outcome = field(compare=False)
+    _plan: Plan = field(compare=False)
     _traced: Callable[[bool], jax.stages.Traced] = field(compare=False)  # ours, or jax.jit's
     tuning: str | None = None  # what `autotune=True` did
     recompilations: Sequence[str] = ()  # what had changed, each time that a call compiled again
@@ -69,17 +70,16 @@ def explain(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     step, bound = as_compiled(fn)
     graph = capture(fn, *args, **kwargs)
-    pipeline = Pipeline(tuned(graph, graph.target, step.options, operands=None))
-    planned = plan(graph, graph.target, pipeline)
-    outcome = Outcome(step.fn, step.options, graph, planned, graph.target, pipeline, graph.out_tree)
+    planned = tuned_plan(graph, graph.target, replace(step.options, reports_disabled=True))
+    outcome = Outcome(step.fn, step.options, planned, graph.out_tree)
     return report_on(outcome, step, (*bound, *args), kwargs)
 
 
 def report_on(outcome: Outcome, step: Compiled, args: Any, kwargs: Any) -> Report:
     """The report on a trace of `step` that has been made, for these arguments."""
-    pipeline, target, platform = outcome.pipeline, outcome.target, planning_for.value
-    sealed = (node for each in outcome.captured.walk() for node in each.nodes if is_sealed(node))
-    decisions = [each for each in pipeline.decisions if not isinstance(each, PlannedSite)]
+    plan, target, platform = outcome.plan, outcome.plan.target, planning_for.value
+    sealed = (node for each in plan.captured.walk() for node in each.nodes if is_sealed(node))
+    decisions = [each for each in plan.decisions if not isinstance(each, PlannedSite)]
     args, kwargs = without_data(step._spread((args, kwargs), runs=False)[1])
 
     def traced(ours: bool) -> jax.stages.Traced:
@@ -90,31 +90,35 @@ def report_on(outcome: Outcome, step: Compiled, args: Any, kwargs: Any) -> Repor
             if ours:
                 return step.trace(*args, **kwargs)
             with inner_functions(Inner.CAPTURED):  # as we traced it, so its Python is not run again
-                return jax.jit(step.fn, **options).trace(*args, **kwargs)
+                return jit(step.fn, **options).trace(*args, **kwargs)
 
     return Report(
         function=function_name(step.fn),
         target=target,
         rewrites=[each for each in decisions if each.reason is None],
         declined=[each for each in decisions if each.reason is not None],
-        faults=pipeline.faults,
+        faults=list(plan.faults),
         unopened=sorted({node.params["name"].removesuffix(SEALED) for node in sealed}),
-        sites=[each for each in pipeline.decisions if isinstance(each, PlannedSite)],
-        _outcome=outcome,
+        sites=[each for each in plan.decisions if isinstance(each, PlannedSite)],
+        _plan=plan,
         _traced=traced,
-        tuning=_tuning(outcome),
+        tuning=_tuning(plan),
         recompilations=step.recompilations,
         would_recompile=step._jits.history.foresee(named(step.fn, step.jit_options, args, kwargs)),
     )
 
 
-def _tuning(outcome: Outcome) -> str | None:
-    given, found = outcome.options, outcome.pipeline.options
-    if not given.autotune:
+def _tuning(plan: Plan) -> str | None:
+    options = plan.options
+    if not options.autotune:
         return None
-    if reason := obstacle(outcome.captured, outcome.target):
+    if reason := obstacle(plan.captured, plan.target):
         return f"It cannot be autotuned, because {reason}."
-    if found is given:
+    if not options.is_tuned:
         return "It is not autotuned yet: that happens on its first call."
-    kept = f" Timing showed that these pay: {', '.join(sorted(found.bold))}." if found.bold else ""
-    return f"It is autotuned.{kept}"
+    forced = ", ".join(sorted(options.forced))
+    return (
+        f"It is autotuned. Timing showed that these pay: {forced}."
+        if forced
+        else "It is autotuned."
+    )

@@ -11,7 +11,7 @@ from sharding.layouts import format_layout
 from tracer.compiler import partitioning
 from tracer.compiler.partitioning import PlannedSite
 from tracer.ir.sources import Line
-from tracer.rewrites.driver import Decision
+from tracer.rewrites.policy import Decision
 
 if TYPE_CHECKING:
     from tracer.reporting.report import Report

@@ -1,81 +1,101 @@
-"""Rules: a pattern, and a JAX function that computes the same thing another way."""
+"""A rule: it matches or declines, it estimates its costs, and it builds its replacement."""
 
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax.extend import source_info_util
 
-from tracer.ir.graph import Graph, Node, Value
-from tracer.ir.jaxprs import typed_like
-from tracer.ir.printer import format_type
-from tracer.rewrites.patterns import Bindings, Op
+from tracer.ir.graph import Node, Value
+from tracer.rewrites.costs import Estimate
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.patterns import Bindings, Op, matches
+from tracer.rewrites.rewriter import Arrays, Decline, Rewriter
 from tracer.rewrites.site import Site
 
-
-class Decline(Exception):
-    """Raise this in a rule to leave the graph as it is. `tracer.explain` shows the message."""
-
-
-class Doubt(Decline):
-    """The rule would be right, but may not pay. `autotune=True` finds out."""
+Found = TypeVar("Found")
+Estimator = Callable[[Found, Node, Machine], Iterable[Estimate]]
+CPU_ONLY = ("cpu",)
 
 
-@jax.tree_util.register_pytree_node_class
-class Reads(dict[Value, Any]):
-    """Values of the graph, which a rule receives as a dict from each to its array."""
-
-    @staticmethod
-    def of(values: Iterable[Value]) -> "Reads":
-        return Reads({value: value for value in values})
-
-    def tree_flatten(self) -> tuple[list[Any], tuple[Value, ...]]:
-        return list(self.values()), tuple(self)
-
-    @classmethod
-    def tree_unflatten(cls, values: tuple[Value, ...], arrays: Iterable[Any]) -> "Reads":
-        return cls(zip(values, arrays, strict=True))
+def always_pays(found: Any, node: Node, machine: Machine) -> Iterable[Estimate]:
+    return ()
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """Make one with `rewrite`, `node_rule` or `graph_rule`."""
+
     name: str
-    pattern: Op
-    exact: bool
-    replacement: Callable[..., Any]
-    when: Callable[[Site], bool] = lambda site: True  # narrows the pattern, without a word
-    partitionable: bool = True  # False if it could add traffic between devices
-    cpu_only: bool = False  # True if it does not lower both arithmetic and memory traffic
+    replacement: Callable[..., Any]  # as it was written; its docstring says why the rule holds
+    pattern: Op | None  # the driver offers it the operations named here; if None, whole graphs
+    # Yields what `estimate` and `build` need for each match, or a `Decline` for a near miss.
+    match: Callable[[Site], Iterable[Any]]
+    build: Callable[[Any, Rewriter], None]
+    estimate: Estimator[Any] = always_pays
+    finish: Callable[[Sequence[Any], Rewriter], None] | None = None  # see `graph_rule`
+    exact: bool = False  # True if it keeps every value, NaN and Inf included
+    partitionable: bool = False  # True if it adds no traffic between devices
+    platforms: tuple[str, ...] | None = None  # elsewhere its gain is uncertain; None for all
+    xla_hints: frozenset[str] = frozenset()  # for `compat.xla_options`, once it has fired
 
     def __repr__(self) -> str:
         return f"<rewrite {self.name}>"
 
     @property
     def summary(self) -> str:
-        return summary_of(self.replacement)
+        first_paragraph = (self.replacement.__doc__ or "").split("\n\n")[0]
+        return " ".join(first_paragraph.split())
 
-    def build(self, bindings: Bindings, site: Site) -> tuple[Graph, list[Value]]:
-        """The replacement for the node at `site`, and the values that are its inputs."""
-        wanted = inspect.signature(self.replacement).parameters
-        offered = {"site": site, "operands": site.node.inputs, **bindings}
-        given = {name: each for name, each in offered.items() if name in wanted}
-        leaves, tree = jax.tree.flatten(given)
-        inputs = list(dict.fromkeys(leaf for leaf in leaves if isinstance(leaf, Value)))
+    @property
+    def cpu_only(self) -> bool:
+        return self.platforms == CPU_ONLY
 
-        def replacement(*arrays: jax.Array) -> list[jax.Array]:
-            array_of = dict(zip(inputs, arrays, strict=True))
-            filled = [array_of[leaf] if isinstance(leaf, Value) else leaf for leaf in leaves]
-            return _conform(self.replacement(**jax.tree.unflatten(tree, filled)), site.node)
 
-        with site.node.context.manager, source_info_util.reset_name_stack():
-            graph = site.scope.trace(replacement, inputs)
-        for old, new in zip(site.node.outputs, graph.outputs, strict=True):
-            if not new.can_replace(old):
-                raise Decline(f"the result would lie as {new.type}, not {old.type}")
-        return graph, inputs
+def node_rule(
+    ops: str | Iterable[str],
+    match: Callable[[Site], Found | None],
+    estimate: Estimator[Found] = always_pays,
+    **traits: Any,
+) -> Callable[[Callable[[Found, Node, Arrays], Any]], Rule]:
+    """Define a built-in rule that replaces the results of one operation, any of `ops`.
+
+    `match(site)` returns what it found, returns None, or raises `Decline`. The function gets that,
+    the operation and the graph's arrays, and returns the new results. `traits` are `Rule`'s.
+    """
+
+    def match_once(site: Site) -> Iterator[Found]:
+        if (found := match(site)) is not None:
+            yield found
+
+    def define(replacement: Callable[[Found, Node, Arrays], Any]) -> Rule:
+        def build(found: Found, rewriter: Rewriter) -> None:
+            node = rewriter.site.node
+            rewriter.replace(node.outputs, node, lambda arrays: replacement(found, node, arrays))
+
+        name = traits.pop("name", replacement.__name__)
+        pattern = Op((ops,) if isinstance(ops, str) else tuple(ops), None, {})
+        return Rule(name, replacement, pattern, match_once, build, estimate, **traits)
+
+    return define
+
+
+def graph_rule(
+    match: Callable[[Site], Iterable[Found | Decline]], estimate: Estimator[Found], **traits: Any
+) -> Callable[[Callable[[Found, Rewriter], None]], Rule]:
+    """Define a built-in rule that changes many operations at once, such as the steps of a loop.
+
+    `match(site)` sees the whole graph. Before it yields a match, it moves the site to the operation
+    that reports should name. It resumes after that match is built or refused. Work that several
+    matches share goes in `finish(matches, rewriter)`, which gets those that fired.
+    """
+
+    def define(build: Callable[[Found, Rewriter], None]) -> Rule:
+        return Rule(build.__name__, build, None, match, build, estimate, **traits)
+
+    return define
 
 
 def rewrite(
@@ -100,55 +120,55 @@ def rewrite(
 
     def define(replacement: Callable[..., Any]) -> Rule:
         title = name or replacement.__name__
-        rule = Rule(
-            title, pattern, exact, replacement, partitionable=partitionable, cpu_only=cpu_only
-        )
+        parameters = inspect.signature(replacement).parameters
         offered = {"site", "operands", *pattern.variables()}
-        for each in inspect.signature(replacement).parameters.values():
+        for each in parameters.values():
             if each.name not in offered and each.default is each.empty:
                 raise TypeError(
-                    f"The rewrite {rule.name} takes {each.name!r}, "
+                    f"The rewrite {title} takes {each.name!r}, "
                     f"but its pattern has no tracer.var({each.name!r})."
                 )
-        return rule
+
+        def build(bindings: Bindings, rewriter: Rewriter) -> None:
+            site = rewriter.site
+            available = {"site": site, "operands": site.node.inputs, **bindings}
+            wanted = {name: each for name, each in available.items() if name in parameters}
+            _call_on_arrays(replacement, wanted, rewriter)
+
+        return Rule(
+            title,
+            replacement,
+            pattern,
+            match=lambda site: matches(pattern, site.node, site, {}),
+            build=build,
+            exact=exact,
+            partitionable=partitionable,
+            platforms=CPU_ONLY if cpu_only else None,
+        )
 
     return define
 
 
-def summary_of(fn: Callable[..., Any]) -> str:
-    """The first paragraph of a rule's docstring, which says why the rule holds."""
-    return " ".join((fn.__doc__ or "").split("\n\n")[0].split())
+def _call_on_arrays(replacement: Callable[..., Any], arguments: Any, rewriter: Rewriter) -> None:
+    """Replace the present operation by a user's function, which gets each `Value` as an array."""
+    node = rewriter.site.node
+    leaves, tree = jax.tree.flatten(arguments)
+
+    def build(arrays: Arrays) -> Any:
+        filled = [arrays[leaf] if isinstance(leaf, Value) else leaf for leaf in leaves]
+        result = replacement(**jax.tree.unflatten(tree, filled))
+        return jax.tree.map(lambda each: _stretched(each, node), result)
+
+    # A 64-bit value elsewhere in the graph must not change what `jnp.ones` means to the user.
+    values = [*node.inputs, *node.outputs, *(leaf for leaf in leaves if isinstance(leaf, Value))]
+    rewriter.replace(node.outputs, node, build, x64=any(value.needs_x64 for value in values))
 
 
-def split_reason(site: Site) -> str:
-    """Why a rule that could add traffic stays out."""
-    if site.target.outermost:
-        return "the program is split among devices, where it could add traffic"
-    return "an outer transformation may split the program among devices; put @compile outermost"
-
-
-def _conform(returned: Any, node: Node) -> list[jax.Array]:
-    """Check what a rule returned against what it replaces, and restore weak types."""
-    outputs = node.outputs
-    results = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if returned is None or len(results) != len(outputs):
-        count = 0 if returned is None else len(results)
-        raise TypeError(f"it returned {count} results in place of {len(outputs)}")
-    conformed = []
-    for result, old in zip(map(jnp.asarray, results), outputs, strict=True):
-        if _is_broadcast_by(node, result.shape):
-            result = jnp.broadcast_to(result, old.shape)
-        if (result.shape, result.dtype) != (old.shape, old.dtype):
-            new = Value(jax.typeof(result))
-            raise TypeError(f"it returned {format_type(new)} in place of {format_type(old)}")
-        conformed.append(typed_like(result, old))
-    return conformed
-
-
-def _is_broadcast_by(node: Node, shape: tuple[int, ...]) -> bool:
-    """Whether a binary operation stretches an operand of this shape, as `x * ones` does `x`."""
-    shapes, full = [value.shape for value in node.inputs], node.outputs[0].shape
-    fits = len(shape) in (0, len(full)) and all(
-        a in (1, b) for a, b in zip(shape, full, strict=False)
-    )
-    return len(shapes) == 2 and shape in shapes and shape != full and fits
+def _stretched(result: Any, node: Node) -> Any:
+    """A binary operation broadcasts its operands, as `x * ones` does `x`. So does returning one."""
+    shape, full = jnp.shape(result), node.outputs[0].shape
+    is_operand = len(node.inputs) == 2 and shape in [value.shape for value in node.inputs]
+    fits = all(own in (1, length) for own, length in zip(shape, full, strict=False))
+    if is_operand and fits and shape != full and len(shape) in (0, len(full)):
+        return jnp.broadcast_to(result, full)
+    return result

@@ -10,9 +10,8 @@ from jax.extend.source_info_util import SourceInfo
 from tracer.ir import compat
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.jaxprs import trace_graph
+from tracer.ir.ops import CONTROL_FLOW, Scan
 from tracer.rewrites.target import Target
-
-_CONTROL_FLOW = frozenset({"scan", "while", "cond"})
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Scope:
         inner = replace(
             self,
             borrowed=frozenset(v for v, own in zip(body.inputs, owned, strict=True) if not own),
-            maybe_in_control_flow=self.maybe_in_control_flow or node.op in _CONTROL_FLOW,
+            maybe_in_control_flow=self.maybe_in_control_flow or node.op in CONTROL_FLOW,
             invariant=_invariant_inputs(node, body),
             enclosing=(node.source, *self.enclosing),
         )
@@ -75,7 +74,7 @@ class Scope:
     def _owned_inputs(self, node: Node, body: Graph) -> list[bool]:
         positions = range(len(body.inputs))
         if node.op == "scan":
-            return [each in compat.scan_carries(node.params) for each in positions]
+            return [each in Scan(node).carries for each in positions]
         if node.op == "while":
             is_body = body is node.params["body_jaxpr"]
             return [is_body and each >= node.params["body_nconsts"] for each in positions]
@@ -84,7 +83,7 @@ class Scope:
 
 def _invariant_inputs(node: Node, body: Graph) -> frozenset[Value] | None:
     if node.op == "scan":
-        return frozenset(body.inputs[: compat.scan_carries(node.params).start])
+        return frozenset(body.inputs[: Scan(node).carries.start])
     if node.op == "while":
         part = "body" if body is node.params["body_jaxpr"] else "cond"
         return frozenset(body.inputs[: node.params[f"{part}_nconsts"]])

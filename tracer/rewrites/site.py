@@ -9,21 +9,22 @@ from typing import Any
 import numpy as np
 
 from tracer.ir.graph import Constant, Graph, Node, Value
-from tracer.ir.ops import changes_only_weak_type
+from tracer.ir.ops import COPIES, RESHAPES, changes_only_weak_type
+from tracer.ir.sources import Line, user_line
+from tracer.rewrites.machines import Machine
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.target import Target
 
-_KEEP_ELEMENTS = frozenset({"broadcast_in_dim", "reshape", "squeeze", "copy", "pvary"})
+_KEEP_ELEMENTS = RESHAPES | COPIES
 
 
 class Site:
     """Moves along a graph with the driver. All that precedes `node` is already rewritten."""
 
     node: Node
-    bold = False  # whether the present rule is to fire even where its gain is in doubt
 
     def __init__(self, graph: Graph, scope: Scope) -> None:
-        self.scope = scope
+        self.graph, self.scope = graph, scope
         self.memo: dict[Any, Any] = {}  # lets an analysis look at each value only once
         self.inspected: list[Node] = []
         self._inputs = frozenset(graph.inputs)
@@ -31,7 +32,7 @@ class Site:
         self.producers: dict[Value, Node] = {}
         self._uses = Counter(value for node in graph.nodes for value in node.inputs)
         self._uses.update(graph.outputs)
-        self._graph = graph
+        self.kept: list[Node] = []  # the operations before the present one, in order
 
     @staticmethod
     def after(graph: Graph, scope: Scope) -> "Site":
@@ -44,6 +45,20 @@ class Site:
     @property
     def target(self) -> Target:
         return self.scope.target
+
+    @property
+    def machine(self) -> Machine:
+        return self.scope.target.machine
+
+    @property
+    def line(self) -> Line:
+        """Where the user wrote the present operation."""
+        return user_line([self.node.source, *self.scope.enclosing])
+
+    @functools.cached_property
+    def position(self) -> Mapping[Node, int]:
+        """Of each operation in the graph, as it was before any was rewritten."""
+        return {node: index for index, node in enumerate(self.graph.nodes)}
 
     def is_input(self, value: Value) -> bool:
         return value in self._inputs
@@ -63,7 +78,7 @@ class Site:
     def readers(self) -> Mapping[Value, list[Node]]:
         """The operations that read each value, as they were before any was rewritten."""
         found = defaultdict(list)
-        for node in self._graph.nodes:
+        for node in self.graph.nodes:
             for value in node.inputs:
                 found[value].append(node)
         return found
@@ -92,6 +107,7 @@ class Site:
         self.inspected.clear()
 
     def keep(self, node: Node) -> None:
+        self.kept.append(node)
         self.producers.update(dict.fromkeys(node.outputs, node))
         if self._changes:
             self._changes.update(dict.fromkeys(node.outputs, self._changes_with(node)))

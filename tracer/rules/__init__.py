@@ -1,7 +1,18 @@
-"""The rewrite engine, and the rules that ship with it."""
+"""The rules that ship with tracer, by stage.
 
-from tracer.rewrites.driver import AnyRule
-from tracer.rules.cpu.gradients import average_pool_gradient, flatten_weight_gradient
+Where several match one operation, the first to fire wins, so their order is part of the design.
+"""
+
+from tracer.rules.cpu.convolutions import (
+    channels_last_convolution,
+    grouped_convolution,
+    short_convolution,
+)
+from tracer.rules.cpu.gradients import (
+    average_pool_gradient,
+    flatten_weight_gradient,
+)
+from tracer.rules.cpu.lowerings import REGISTERED
 from tracer.rules.cpu.short_axes import unroll_short_product, unroll_short_sum
 from tracer.rules.linalg.gathers import gather_first, sampled_product
 from tracer.rules.linalg.matrices import low_rank_update, solve_for_inverse
@@ -9,7 +20,6 @@ from tracer.rules.linalg.reordering import reorder_products
 from tracer.rules.linalg.slices import slice_first
 from tracer.rules.loops.rerolling import reroll_loop
 from tracer.rules.loops.scans import hoist_from_scan, sink_from_scan
-from tracer.rules.lowerings import LOWERINGS
 from tracer.rules.nn.chunked_head import chunk_head
 from tracer.rules.nn.cross_entropy import pick_class, sum_of_scatter
 from tracer.rules.nn.normalisation import softmax_gradient, variance_gradient
@@ -17,16 +27,16 @@ from tracer.rules.nn.one_hot import one_hot_product
 from tracer.rules.sorting import top_of_sort
 from tracer.rules.sparse.optimisers import sparse_optimiser
 from tracer.rules.sparse.updates import sparse_update
-from tracer.rules.splits.hoisting import cancel_split, hoist_over_concatenate, hoist_over_split
+from tracer.rules.splits.cancelling import cancel_split
+from tracer.rules.splits.hoisting import hoist_over_split
+from tracer.rules.splits.joins import hoist_over_concatenate
 from tracer.rules.stability.stabilisers import STABILISERS
 
-BUILT_IN: tuple[AnyRule, ...] = (
-    # These see a whole graph, each in turn, before the rest see it an operation at a time.
-    hoist_over_split,
-    reroll_loop,
-    sparse_optimiser,
-    chunk_head,
-    #
+# Each of these sees a whole graph once, before the others see it an operation at a time.
+_WHOLE_GRAPH = (hoist_over_split, reroll_loop, sparse_optimiser, chunk_head)
+
+REWRITES = (
+    *_WHOLE_GRAPH,
     cancel_split,
     hoist_over_concatenate,
     sparse_update,
@@ -48,14 +58,17 @@ BUILT_IN: tuple[AnyRule, ...] = (
 )
 
 # These hide the patterns of the others, so they come last, once the program is partitioned.
-LAST: tuple[AnyRule, ...] = (
+LOWERINGS = (
     flatten_weight_gradient,
     unroll_short_product,
     unroll_short_sum,
     average_pool_gradient,
-    *LOWERINGS,
+    grouped_convolution,
+    short_convolution,
+    channels_last_convolution,
+    *REGISTERED,
 )
 
-RULES = BUILT_IN + LAST
+RULES = REWRITES + LOWERINGS
 
-__all__ = ["BUILT_IN", "LAST", "LOWERINGS", "RULES"]
+__all__ = ["LOWERINGS", "REWRITES", "RULES"]

@@ -9,7 +9,7 @@ from jax import Array, lax
 from tracer.ir.graph import Node, Value
 from tracer.ir.jaxprs import replay
 from tracer.ir.ops import ELEMENTWISE
-from tracer.rewrites.rule import Reads
+from tracer.rewrites.rewriter import Arrays
 from tracer.rewrites.site import Site
 
 _MAX_DEPTH = 6
@@ -43,14 +43,16 @@ class Chain:
         visit(result, 0)
         return Chain(tuple(nodes), tuple(sources), result, axis)
 
-    def taken(self, arrays: Reads, take: Callable[[Array], Array]) -> Array:
+    def taken(self, arrays: Arrays, take: Callable[[Array], Array]) -> Array:
         """`take(result)`, where `take` keeps one place of the axis."""
-        taken = {v: take(x) if _spans(x.shape, self.axis) else x for v, x in arrays.items()}
+        taken = {
+            value: take(arrays[value]) if _spans(value.shape, self.axis) else arrays[value]
+            for value in self.sources
+        }
         # Not every primitive stretches an axis of length one.
         shape = lax.broadcast_shapes(*(each.shape for each in taken.values()))
-        return replay(self.nodes, {v: jnp.broadcast_to(x, shape) for v, x in taken.items()})[
-            self.result
-        ]
+        stretched = {value: jnp.broadcast_to(array, shape) for value, array in taken.items()}
+        return replay(self.nodes, stretched)[self.result]
 
 
 def _spans(shape: tuple[int, ...], axis: int) -> bool:

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from tracer.ir.compat import jit
 from tracer.ir.tracing import Inner, inner_functions
 from tracer.jit.decorator import Compiled
 from tracer.jit.inspection import as_compiled, capture
@@ -66,7 +67,7 @@ class _Comparison:
         operands = graph.operands(args, kwargs)
         self._refs = [each for each in operands if isinstance(each, jax.Ref)]
         self._leaves, self._tree = jax.tree.flatten((tuple(args), kwargs))
-        self._plain = jax.jit(step.fn, **step.jit_options)
+        self._plain = jit(step.fn, **step.jit_options)
         self._may_donate = any(name.startswith("donate") for name in step.jit_options)
         with inner_functions(Inner.PLAIN):
             self._expected = self._call(self._plain, self._leaves)

@@ -13,10 +13,12 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracer.compiler.pipeline import Pass
+from tracer.ir.compat import jit
 from tracer.ir.graph import Constant, Graph, Value
 from tracer.ir.jaxprs import as_function
-from tracer.rewrites.driver import RuleSet, rewrite_graph, substitute_once
+from tracer.rewrites.driver import rewrite_graph, substitute_once
 from tracer.rewrites.patterns import op
+from tracer.rewrites.policy import Policy
 from tracer.rewrites.rule import Rule, rewrite
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.site import Site
@@ -87,7 +89,7 @@ class Tolerance:
     def _noise(self) -> Arrays:
         """How far each element moves when every float that goes in changes in its last digits."""
         graph, constants = _with_constants_as_inputs(self._graph)
-        program = jax.jit(as_function(graph))
+        program = jit(as_function(graph))
         noise = [np.zeros(each.shape) for each in self._expected]
         for seed in range(_SAMPLES):
             nudged = [_nudge(each, seed) for each in (*self._operands, *constants)]
@@ -100,8 +102,8 @@ class Tolerance:
         return noise
 
     def _rewritten(self, sweep: Pass, rules: Sequence[Rule]) -> Arrays:
-        graph, _ = sweep(self._graph, Scope.outermost(self._graph, self._target), RuleSet(rules))
-        return self._run(jax.jit(as_function(graph)), self._operands)
+        graph, _ = sweep(self._graph, Scope.outermost(self._graph, self._target), rules, Policy())
+        return self._run(jit(as_function(graph)), self._operands)
 
 
 @rewrite(op(["mul", "div", "dot_general", "conv_general_dilated"]))

@@ -15,11 +15,11 @@ from sharding.emission import emit, padded
 from sharding.layouts import Layout, local_shape, to_spec
 from sharding.strategies import Plan
 from sharding.topology import transfer_among, ways
+from tracer.ir.axes import clamp
 from tracer.ir.folding import Folder
 from tracer.ir.graph import Value
 from tracer.ir.jaxprs import bind_node
 from tracer.rewrites.site import Site
-from tracer.rules.sparse.rows import clamp
 
 
 class Operation:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 from jax.sharding import AbstractMesh
@@ -16,12 +16,12 @@ from sharding.strategies import Plan, Strategy
 from tracer.compiler.partitioning.operation import Operation, held_as
 from tracer.compiler.partitioning.probing import access_of, propagate, repeated_reads
 from tracer.ir.cleanup import merge_duplicates, remove_dead_code
-from tracer.ir.graph import Graph, Value
+from tracer.ir.graph import Graph, Node, Value
 from tracer.ir.inlining import inline_calls, repeated_calls
-from tracer.ir.sources import user_line
-from tracer.rewrites.driver import Decision, RuleSet, substitute_once
-from tracer.rewrites.patterns import Op
-from tracer.rewrites.rule import Rule
+from tracer.rewrites.driver import Swept, substitute_once
+from tracer.rewrites.policy import Decision, Policy
+from tracer.rewrites.rewriter import Arrays
+from tracer.rewrites.rule import Rule, node_rule
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.site import Site
 
@@ -43,18 +43,29 @@ class PlannedSite(Decision):
         return self.choice.chosen.strategy
 
 
-def partition(graph: Graph, scope: Scope, rules: RuleSet) -> tuple[Graph, list[Decision]]:
+def partition(graph: Graph, scope: Scope, rules: Sequence[Rule], policy: Policy) -> Swept:
     if scope.target.mesh is None or not all(each in scope.layouts for each in graph.inputs):
         return graph, []
     flat = inline_calls(graph, keep=repeated_calls(graph) if graph.too_large_to_inline else ())
     flat = flat.map_all(lambda each: merge_duplicates(remove_dead_code(each)))
     planner = _Planner(scope, propagate(flat, scope), repeated_reads(flat))
-    pattern = Op(tuple(access.COMBINERS), None, {})
-    rule = Rule(NAME, pattern, True, planner.replacement, when=planner.takes_over)
-    result, decisions = substitute_once(flat, scope, replace(rules, rules=[rule]))
+    rule = node_rule(access.COMBINERS, planner.match, name=NAME, exact=True, partitionable=True)(
+        _run
+    )
+    result, decisions = substitute_once(flat, scope, [rule], policy)
     if result is flat:
         return graph, [*decisions, *planner.sites]
     return _with_outputs_pinned(result, planner), [*decisions, *planner.sites]
+
+
+class _Planned(NamedTuple):
+    operation: Operation
+    plan: Plan | None  # None leaves it to XLA, once its operands are repaired
+
+
+def _run(found: _Planned, node: Node, arrays: Arrays) -> jax.Array:
+    operation, operands = found.operation, arrays.of(node.inputs)
+    return operation.run(found.plan, operands) if found.plan else operation.run_repaired(operands)
 
 
 class _Planner:
@@ -66,17 +77,16 @@ class _Planner:
         self._reads = reads
         self._view = View(scope.target.spmd)
         self._choices: dict[Any, Choice | None] = {}
-        self._current: tuple[Operation, Plan | None]
 
-    def takes_over(self, site: Site) -> bool:
+    def match(self, site: Site) -> _Planned | None:
         node, (result,) = site.node, site.node.outputs
         keys = [*((result, at) for at in range(len(node.inputs))), result]
         layouts = [found for key in keys if (found := self.layouts.get(key)) is not None]
         described = access_of(node)
         if described is None or len(layouts) < len(keys):
-            return False
+            return None
         operation = Operation(site, described, layouts, self.mesh)
-        line = user_line([node.source, *site.scope.enclosing])
+        line = site.line
         scopes = (*reversed(site.scope.enclosing), node.source)
         names = "/".join(x.name for each in scopes for x in each.name_stack.stack)
         preferred = self._view.preferred(described.writes, *line, names)
@@ -86,16 +96,12 @@ class _Planner:
         preferred = (Strategy.XLA,) if strict else preferred
         choice = self._choose(operation, preferred, self._reads.get(result, 1))
         if choice is None:
-            return False
+            return None
         choice = replace(choice, reasons=(_ROUNDS,)) if strict else choice
         op = "scatter-add" if node.primitive is access.add_rows_p else node.op
         self.sites.append(PlannedSite(NAME, line, op=op, situation=operation.at, choice=choice))
-        self._current = operation, choice.chosen.plan
-        return choice.chosen.plan is not None or operation.needs_repair
-
-    def replacement(self, operands: Sequence[jax.Array]) -> jax.Array:
-        operation, plan = self._current
-        return operation.run(plan, operands) if plan else operation.run_repaired(operands)
+        is_ours = choice.chosen.plan is not None or operation.needs_repair
+        return _Planned(operation, choice.chosen.plan) if is_ours else None
 
     def _choose(
         self, operation: Operation, preferred: Sequence[Strategy], reads: int

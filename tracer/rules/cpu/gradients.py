@@ -1,71 +1,71 @@
 """Operations that `jax.grad` leaves in a form that XLA:CPU runs poorly."""
 
 import functools
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 
 import jax.numpy as jnp
 from jax import Array, lax
 
 from tracer.ir.axes import resized
-from tracer.ir.graph import Node, Value, has_fixed_sizes
-from tracer.rewrites.costs import WIDE_FLOATS
-from tracer.rewrites.patterns import op
-from tracer.rewrites.rule import rewrite
+from tracer.ir.graph import Node, has_fixed_sizes
+from tracer.ir.ops import Dot
+from tracer.rewrites.costs import Estimate, Range
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.rewriter import Arrays
+from tracer.rewrites.rule import CPU_ONLY, node_rule
 from tracer.rewrites.site import Site
-
-_LEAST_ELEMENTS = 2**15
-_MOST_OVERLAPS = 2
+from tracer.rules.accuracy import WIDE_FLOATS
 
 
-def _leading_sums(site: Site) -> int | None:
-    (left, right), batch = site.node.params["dimension_numbers"]
-    is_leading = len(left) > 1 and tuple(left) == tuple(right) == tuple(range(len(left)))
-    if batch[0] or not (is_leading and has_fixed_sizes(site.node.inputs)):
+def _leading_sums(site: Site) -> Dot | None:
+    product = Dot(site.node)
+    leading = tuple(range(product.contracted_rank))
+    if len(leading) < 2 or product.contracted != (leading, leading) or product.batch_rank:
         return None
-    is_large = all(x.size >= _LEAST_ELEMENTS and len(x.shape) > len(left) for x in site.node.inputs)
-    return len(left) if is_large else None
+    has_columns = product.free(0) and product.free(1)
+    return product if has_columns and has_fixed_sizes(site.node.inputs) else None
 
 
-@rewrite(op("dot_general").seen_as("count", _leading_sums), partitionable=False, cpu_only=True)
-def flatten_weight_gradient(count: int, operands: Sequence[Array], site: Site) -> Array:
+def _operand_sizes(product: Dot, node: Node, machine: Machine) -> Iterator[Estimate]:
+    smaller = min(value.size for value in node.inputs)
+    yield Range("an operand has {} elements", smaller, least=machine.least_fused_elements)
+
+
+@node_rule("dot_general", _leading_sums, _operand_sizes, platforms=CPU_ONLY)
+def flatten_weight_gradient(product: Dot, node: Node, arrays: Arrays) -> Array:
     """Summing over batch and position is summing over tokens.
 
     For two summed axes XLA transposes an operand, and computes all that feeds it in that order.
     """
-    flat = [x.reshape(math.prod(x.shape[:count]), -1) for x in operands]
-    numbers = (((0,), (0,)), ((), ()))
-    params = {**site.node.params, "dimension_numbers": numbers, "out_sharding": None}
-    return lax.dot_general_p.bind(*flat, **params).reshape(site.node.outputs[0].shape)
+    flat = [x.reshape(product.depth, -1) for x in arrays.of(node.inputs)]
+    return product.apply(flat, contracted=((0,), (0,))).reshape(node.outputs[0].shape)
 
 
-def _spread_out(site: Site) -> tuple[Node, Value] | None:
+def _spread_out(site: Site) -> Node | None:
+    """The pad that puts zeros between the elements of which the windows are summed."""
     params, pad = site.node.params, site.producer(site.node.inputs[0])
     if not (pad and pad.op == "pad" and has_fixed_sizes((*pad.inputs, *site.node.outputs))):
         return None
     steps = (*params["window_strides"], *params["base_dilation"], *params["window_dilation"])
-    gaps = [gap for _, _, gap in pad.params["padding_config"]]
-    pairs = zip(params["window_dimensions"], gaps, strict=True)
-    if (
-        set(steps) != {1}
-        or not any(gaps)
-        or any(n > _MOST_OVERLAPS * (gap + 1) for n, gap in pairs)
-    ):
-        return None
-    (result,), is_plain = site.node.outputs, not any(map(any, params["padding"]))
-    is_large = result.size >= _LEAST_ELEMENTS and result.dtype.name in WIDE_FLOATS
-    return (
-        (pad, pad.inputs[0])
-        if is_plain and is_large and site.constant(pad.inputs[1]) == 0
-        else None
-    )
+    is_plain = set(steps) == {1} and not any(map(any, params["padding"]))
+    has_gaps = any(gap for _, _, gap in pad.params["padding_config"])
+    is_wide = site.node.outputs[0].dtype.name in WIDE_FLOATS
+    return pad if is_plain and has_gaps and is_wide and site.constant(pad.inputs[1]) == 0 else None
 
 
-@rewrite(op("reduce_window_sum").seen_as("found", _spread_out), partitionable=False, cpu_only=True)
-def average_pool_gradient(found: tuple[Node, Array], site: Site) -> Array:
+def _pool_sizes(pad: Node, node: Node, machine: Machine) -> Iterator[Estimate]:
+    windows = zip(node.params["window_dimensions"], pad.params["padding_config"], strict=True)
+    overlaps = max(window / (gap + 1) for window, (_, _, gap) in windows)
+    yield Range("a window spans {} strides", overlaps, most=machine.most_pool_overlaps)
+    size = node.outputs[0].size
+    yield Range("the gradient has {} elements", size, least=machine.least_fused_elements)
+
+
+@node_rule("reduce_window_sum", _spread_out, _pool_sizes, platforms=CPU_ONLY)
+def average_pool_gradient(pad: Node, node: Node, arrays: Arrays) -> Array:
     """Summing windows of an array with zeros between its elements only repeats each element."""
-    (pad, array), (result,) = found, site.node.outputs
-    windows = zip(site.node.params["window_dimensions"], pad.params["padding_config"], strict=True)
+    array, (result,) = arrays[pad.inputs[0]], node.outputs
+    windows = zip(node.params["window_dimensions"], pad.params["padding_config"], strict=True)
     for axis, (window, (low, _, gap)) in enumerate(windows):
         stride, length = gap + 1, result.shape[axis]
         terms = (

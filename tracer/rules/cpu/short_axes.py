@@ -1,24 +1,21 @@
 """Sums and products over a few coordinates, which XLA:CPU does one result at a time."""
 
 import functools
-import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator
 from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracer.ir import compat
-from tracer.ir.graph import has_fixed_sizes
-from tracer.rewrites.costs import WIDE_FLOATS, doubt
-from tracer.rewrites.patterns import op
-from tracer.rewrites.rule import Reads, rewrite
+from tracer.ir.graph import Node, Value, has_fixed_sizes
+from tracer.ir.ops import Dot
+from tracer.rewrites.costs import Estimate, Limit, Range, Work, is_irrelevant
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.rewriter import Arrays, Decline
+from tracer.rewrites.rule import CPU_ONLY, node_rule
 from tracer.rewrites.site import Site
+from tracer.rules.accuracy import WIDE_FLOATS
 from tracer.rules.chains import Chain
-from tracer.rules.linalg.einsum import names_an_algorithm
-
-_LONGEST = 8
-_LEAST_TERMS = 2**15
 
 
 def _total(terms: Iterable[Array]) -> Array:
@@ -30,56 +27,73 @@ def _total(terms: Iterable[Array]) -> Array:
     return jnp.where(total == 0, 0, total)
 
 
-def _short_sum(site: Site) -> tuple[Chain, Reads] | None:
-    (terms,), axis = site.node.inputs, len(site.node.inputs[0].shape) - 1
+def _short_sum(site: Site) -> Chain | None:
+    (terms,) = site.node.inputs
+    axis = len(terms.shape) - 1
     if tuple(site.node.params["axes"]) != (axis,) or not has_fixed_sizes([terms]):
         return None
-    is_short = 1 < terms.shape[axis] <= _LONGEST and terms.size >= _LEAST_TERMS
-    if not (is_short and terms.dtype.name in WIDE_FLOATS):
+    if terms.shape[axis] == 1 or is_irrelevant(_sum_sizes(terms, site.machine), site.machine):
         return None
-    chain = Chain.behind(terms, axis, site)
-    return chain, Reads.of(chain.sources)
+    if terms.dtype.name not in WIDE_FLOATS:
+        raise Decline(f"it is for float32 and float64, not for {terms.dtype}")
+    return Chain.behind(terms, axis, site)
 
 
-@rewrite(op("reduce_sum").seen_as("found", _short_sum), partitionable=False, cpu_only=True)
-def unroll_short_sum(found: tuple[Chain, Reads]) -> Array:
+def _sum_sizes(terms: Value, machine: Machine) -> Iterator[Range]:
+    yield Range("each sum has {} terms", terms.shape[-1], most=machine.longest_unrolled_axis)
+    yield Range("the sums have {} terms in all", terms.size, least=machine.least_unrolled_terms)
+
+
+def _sum_costs(chain: Chain, node: Node, machine: Machine) -> Iterator[Estimate]:
+    yield from _sum_sizes(chain.result, machine)
+
+
+@node_rule("reduce_sum", _short_sum, _sum_costs, platforms=CPU_ONLY)
+def unroll_short_sum(chain: Chain, node: Node, arrays: Arrays) -> Array:
     """A sum over a short last axis is a few additions of whole arrays, which XLA vectorises."""
-    chain, arrays = found
     places = range(chain.result.shape[-1])
     terms = (chain.taken(arrays, partial(lax.index_in_dim, index=at, axis=-1)) for at in places)
     return _total(terms).squeeze(-1)
 
 
-def _short_product(site: Site) -> tuple[int, ...] | None:
-    """How many rows each operand gives to each of the small products."""
-    node, (summed, batch) = site.node, site.node.params["dimension_numbers"]
-    values = (*node.inputs, *node.outputs)
-    if len(summed[0]) != 1 or not has_fixed_sizes(values):
+def _short_product(site: Site) -> Dot | None:
+    product, values = Dot(site.node), (*site.node.inputs, *site.node.outputs)
+    if product.contracted_rank != 1 or not has_fixed_sizes(values) or product.depth == 1:
         return None
-    if (
-        names_an_algorithm(node.params["precision"])
-        or len({x.dtype for x in values}) > 1
-        or values[0].dtype.name not in WIDE_FLOATS
-    ):
+    if is_irrelevant(_product_sizes(product, site.machine), site.machine):
         return None
-    depth = values[0].shape[summed[0][0]]
-    count = math.prod(values[0].shape[axis] for axis in batch[0])
-    rows = tuple(each.size // (count * depth) for each in node.inputs)
-    is_short = 1 < depth <= _LONGEST and (max if batch[0] else min)(rows) <= _LONGEST
-    return rows if is_short and depth * values[2].size >= _LEAST_TERMS else None
+    if product.names_an_algorithm:
+        raise Decline("the product names an algorithm")
+    for value in values:
+        if value.dtype.name not in WIDE_FLOATS or value.dtype != values[0].dtype:
+            raise Decline(f"it is for one type, float32 or float64, and not for {value.dtype}")
+    return product
 
 
-@rewrite(op("dot_general").seen_as("rows", _short_product), partitionable=False, cpu_only=True)
-def unroll_short_product(rows: tuple[int, ...], operands: Sequence[Array], site: Site) -> Array:
-    """A product over a short axis is a sum of a few outer products."""
-    summed, batch = site.node.params["dimension_numbers"]
-    depth = operands[0].shape[summed[0][0]]
-    if compat.BATCHES_TINY_PRODUCTS and batch[0] and min(rows) > 1 and depth < _LONGEST:
-        doubt(site, "this XLA multiplies tiny matrices about as fast")
-    a, b = (
-        jnp.moveaxis(x, (*own, *paired), range(1 + len(paired)))
-        for x, own, paired in zip(operands, summed, batch, strict=True)
+def _product_sizes(product: Dot, machine: Machine) -> Iterator[Range]:
+    longest, rows = machine.longest_unrolled_axis, (product.rows(0), product.rows(1))
+    yield Range("each sum has {} terms", product.depth, most=longest)
+    yield Range(
+        "a matrix has {} rows", max(rows) if product.batch_rank else min(rows), most=longest
     )
-    lead = 1 + len(batch[0])
+    terms = Work.of_dot(product.node).products
+    yield Range("the sums have {} terms in all", terms, least=machine.least_unrolled_terms)
+
+
+def _product_costs(product: Dot, node: Node, machine: Machine) -> Iterator[Estimate]:
+    yield from _product_sizes(product, machine)
+    if product.batch_rank and min(product.rows(0), product.rows(1)) > 1:
+        reason = "this XLA multiplies tiny matrices about as fast"
+        yield Limit(machine.least_unrolled_batch_depth, product.depth, reason)
+
+
+@node_rule("dot_general", _short_product, _product_costs, platforms=CPU_ONLY)
+def unroll_short_product(product: Dot, node: Node, arrays: Arrays) -> Array:
+    """A product over a short axis is a sum of a few outer products."""
+    lead = 1 + product.batch_rank
+    a, b = (
+        jnp.moveaxis(arrays[x], (*product.contracted[side], *product.batch[side]), range(lead))
+        for side, x in enumerate(node.inputs)
+    )
     a, b = jnp.expand_dims(a, range(lead - b.ndim, 0)), jnp.expand_dims(b, range(lead, a.ndim))
-    return _total(a[at] * b[at] for at in range(depth))
+    return _total(a[at] * b[at] for at in range(product.depth))

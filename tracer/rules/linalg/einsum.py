@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from jax import lax
 
 from tracer.ir.graph import Node, Value, has_fixed_sizes
-from tracer.rewrites.costs import Work, work_of_dot
+from tracer.ir.ops import Dot
+from tracer.rewrites.costs import Work
 from tracer.rewrites.patterns import match, op, var
 from tracer.rewrites.site import Site
 
@@ -27,7 +28,7 @@ _LINKS = frozenset(
 
 
 def follows_a_product(node: Node, site: Site, depth: int = 0) -> bool:
-    """Whether a network at `node` could reach a matrix product before it. A quick test."""
+    """Whether an einsum at `node` could reach a matrix product before it. A quick test."""
     known = site.memo.setdefault(__name__, {})
     if node not in known:
         makers = [each for each in map(site.producers.get, node.inputs) if each]
@@ -38,19 +39,14 @@ def follows_a_product(node: Node, site: Site, depth: int = 0) -> bool:
     return bool(known[node])
 
 
-def names_an_algorithm(precision: Any) -> bool:
-    """XLA honours one only for some shapes of product, so such a product must keep its own."""
-    return isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset)
-
-
 class Factor(NamedTuple):
-    array: Any  # a value of the graph, which a rule receives as an array
+    value: Value
     labels: Labels
     inverted: bool = False
 
 
 @dataclass
-class Network:
+class Einsum:
     """The product of `factors`, summed over every label that is not in `result`."""
 
     site: Site
@@ -64,12 +60,12 @@ class Network:
     _open: int = 1  # the factors, with the operands that are still to be read
 
     @staticmethod
-    def at(site: Site) -> "Network":
-        network, (result,) = Network(site), site.node.outputs
-        network.result = tuple(map(network._fresh, result.shape))
-        network._read(result, site.node, network.result, alone=True, depth=0)
-        network.factors = [x._replace(labels=network._same(x.labels)) for x in network.factors]
-        return network
+    def at(site: Site) -> "Einsum":
+        einsum, (result,) = Einsum(site), site.node.outputs
+        einsum.result = tuple(map(einsum._fresh, result.shape))
+        einsum._read(result, site.node, einsum.result, alone=True, depth=0)
+        einsum.factors = [x._replace(labels=einsum._same(x.labels)) for x in einsum.factors]
+        return einsum
 
     def _fresh(self, length: int) -> int | None:
         self.lengths.append(length)
@@ -83,7 +79,7 @@ class Network:
     def _read(
         self, value: Value, node: Node | None, labels: Labels, alone: bool, depth: int
     ) -> None:
-        """`alone`: nothing outside the network needs `value`."""
+        """`alone`: nothing outside the einsum needs `value`."""
         has_room = depth < _MAX_DEPTH and node and self._open + len(node.inputs) <= MAX_FACTORS + 1
         parts = self._parts(node, labels, alone) if node and has_room else None
         if parts is None:
@@ -91,15 +87,15 @@ class Network:
             return
         self._open += len(parts) - 1
         for part in parts:
-            pairs = zip(part.labels, part.array.shape, strict=False)
+            pairs = zip(part.labels, part.value.shape, strict=False)
             own = tuple(None if length == 1 else label for label, length in pairs)
             if part.inverted:
                 self.factors.append(part._replace(labels=own))
             else:
                 # A sum that is used twice stays whole: expanded, its square's terms would cancel.
-                is_alone = alone and self.site.uses(part.array) == parts.count(part) == 1
-                is_alone |= depth == 0 and self._only_narrowed(part.array)
-                self._read(part.array, self.site.producer(part.array), own, is_alone, depth + 1)
+                is_alone = alone and self.site.uses(part.value) == parts.count(part) == 1
+                is_alone |= depth == 0 and self._only_narrowed(part.value)
+                self._read(part.value, self.site.producer(part.value), own, is_alone, depth + 1)
 
     def _only_narrowed(self, value: Value) -> bool:
         """Whether `value` is a product that a few others shrink, as a low-rank factor's gradient
@@ -114,7 +110,7 @@ class Network:
             return False
         least = min(value.size, *(value.size for value in node.inputs))
         thin = len(others) == 4 and all(_NARROW * each.size <= value.size for each in others)
-        return thin and work_of_dot(node).products >= _NARROW * least
+        return thin and Work.of_dot(node).products >= _NARROW * least
 
     def _parts(self, node: Node, labels: Labels, alone: bool) -> list[Factor] | None:
         """The factors that make up the result of `node`; None if it is to be taken as it is."""
@@ -154,22 +150,16 @@ class Network:
         return self._dot(node, labels, alone) if node.op == "dot_general" else None
 
     def _dot(self, node: Node, labels: Labels, alone: bool) -> list[Factor] | None:
-        contracted, batch = node.params["dimension_numbers"]
-        precision = node.params["precision"]
-        if names_an_algorithm(precision) or (contracted[0] and not alone):
+        dot = Dot(node)
+        if dot.names_an_algorithm or (dot.contracted_rank and not alone):
             return None
         if self.site.is_hoisted(node):
             return None
-        self.work += work_of_dot(node) if alone else Work()
+        self.work += Work.of_dot(node) if alone else Work()
         self.dots += 1
-        self.precisions += precision or [None]
-        summed = [self._fresh(node.inputs[0].shape[axis]) for axis in contracted[0]]
-        parts, free = [], iter(labels[len(batch[0]) :])
-        for value, own, paired in zip(node.inputs, contracted, batch, strict=True):
-            known = dict(zip((*own, *paired), (*summed, *labels), strict=False))
-            axes = range(len(value.shape))
-            parts.append(Factor(value, tuple(known[a] if a in known else next(free) for a in axes)))
-        return parts
+        self.precisions += node.params["precision"] or [None]
+        summed = [self._fresh(node.inputs[0].shape[axis]) for axis in dot.contracted[0]]
+        return list(map(Factor, node.inputs, dot.operand_labels(labels, summed)))
 
     def _join(self, mask: Value, labels: Labels) -> bool:
         """If `mask` is an identity matrix, make its two labels one."""

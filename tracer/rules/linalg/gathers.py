@@ -1,9 +1,9 @@
 """Gathering before the product that a gather would mostly throw away."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,125 +11,144 @@ from jax import Array, lax
 
 from tracer.ir.axes import Window, resized
 from tracer.ir.graph import Node, has_fixed_sizes
-from tracer.rewrites.costs import Work, require_gain, work_of_dot
-from tracer.rewrites.patterns import op
-from tracer.rewrites.rule import Decline, Reads, rewrite
+from tracer.ir.ops import Dot, Gather
+from tracer.rewrites.costs import Estimate, Gain, Memory, Work
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.rewriter import Arrays
+from tracer.rewrites.rule import node_rule
 from tracer.rewrites.site import Site
-from tracer.rules.linalg.regions import Region, require_same_digits
-
-_COST_PER_GATHERED = 4  # in elements of a plain pass
-_SPARE_ELEMENTS = 2**23  # of memory, that a rule may take for any product
+from tracer.rules.accuracy import require_same_digits
+from tracer.rules.linalg.regions import Region
 
 
 @dataclass(frozen=True)
 class _Lookup:
     """A gather that picks single places along `axes`, and takes every other axis whole."""
 
-    node: Node
+    gather: Gather
     axes: tuple[int, ...]
 
     @staticmethod
-    def at(site: Site) -> "_Lookup | None":
-        node, shape = site.node, site.node.inputs[0].shape
-        if not has_fixed_sizes((*node.inputs, *node.outputs)) or node.inputs[0].size >= 2**31:
+    def of(node: Node) -> "_Lookup | None":
+        gather = Gather(node)
+        if not has_fixed_sizes((*node.inputs, *node.outputs)) or gather.operand.size >= 2**31:
             return None
-        numbers, sizes = node.params["dimension_numbers"], node.params["slice_sizes"]
-        axes = sorted({*numbers.collapsed_slice_dims, *numbers.operand_batching_dims})
-        if any(sizes[a] != n for a, n in enumerate(shape) if a not in axes):
+        shape, spanned = gather.operand.shape, gather.window_axes.values()
+        if any(node.params["slice_sizes"][axis] != shape[axis] for axis in spanned):
             return None
-        return _Lookup(node, tuple(axis for axis in axes if shape[axis] != 1))
+        picked = (axis for axis, length in enumerate(shape) if axis not in spanned and length != 1)
+        return _Lookup(gather, tuple(picked))
 
     @property
     def count(self) -> int:
-        return math.prod(self.node.inputs[1].shape[:-1])
+        return math.prod(self.gather.batch_shape)
 
-    def places(self, indices: Array) -> Array:
+    @property
+    def lengths(self) -> list[int]:
+        return [self.gather.operand.shape[axis] for axis in self.axes]
+
+    def places(self, arrays: Arrays) -> Array:
         """Where each slice lies, counted in row-major order along `axes`. -1 if it is filled."""
-        shape, params = self.node.inputs[0].shape, self.node.params
-        thin = [n if axis in self.axes else 1 for axis, n in enumerate(shape)]
-        numbers, sizes = params["dimension_numbers"], (1,) * len(shape)
+        gather, shape = self.gather, self.gather.operand.shape
+        thin = [length if axis in self.axes else 1 for axis, length in enumerate(shape)]
         every = lax.iota(np.int32, math.prod(thin)).reshape(thin)
-        return lax.gather(every, indices, numbers, sizes, mode=params["mode"], fill_value=-1)
+        indices, mode = arrays[gather.indices], gather.node.params["mode"]
+        return lax.gather(
+            every, indices, gather.numbers, (1,) * len(shape), mode=mode, fill_value=-1
+        )
 
-    def coordinates(self, places: Array) -> dict[int, Array]:
-        lengths = [self.node.inputs[0].shape[axis] for axis in self.axes]
-        found = jnp.unravel_index(jnp.maximum(places.ravel(), 0), lengths)
-        return dict(zip(self.axes, found, strict=True))
+    def coordinates(self, places: Array) -> tuple[Array, ...]:
+        return jnp.unravel_index(jnp.maximum(places.ravel(), 0), self.lengths)
 
     def finished(self, slices: Array, places: Array) -> Array:
         """The result, from its slices along a first axis."""
-        (result,), params = self.node.outputs, self.node.params
-        offsets = params["dimension_numbers"].offset_dims
-        slices = slices.reshape(
-            *self.node.inputs[1].shape[:-1], *(result.shape[a] for a in offsets)
-        )
+        gather = self.gather
+        (result,), offsets = gather.node.outputs, list(gather.window_axes)
+        slices = slices.reshape(*gather.batch_shape, *(result.shape[axis] for axis in offsets))
         slices = jnp.moveaxis(slices, range(-len(offsets), 0), offsets)
-        if params["mode"] != lax.GatherScatterMode.FILL_OR_DROP:
+        if not gather.fills:
             return slices
-        return jnp.where(places < 0, np.asarray(params["fill_value"], result.dtype), slices)
+        fill = np.asarray(gather.node.params["fill_value"], result.dtype)
+        return jnp.where(places < 0, fill, slices)
 
 
-def _gathered_product(site: Site) -> tuple[_Lookup, Region, Reads] | None:
-    if (lookup := _Lookup.at(site)) is None or not lookup.axes:
-        return None
-    shape = site.node.inputs[0].shape
-    if 2 * lookup.count > math.prod(shape[axis] for axis in lookup.axes):
+class _GatheredRegion(NamedTuple):
+    lookup: _Lookup
+    region: Region
+
+
+def _gathered_product(site: Site) -> _GatheredRegion | None:
+    lookup = _Lookup.of(site.node)
+    if lookup is None or not lookup.axes or 2 * lookup.count > math.prod(lookup.lengths):
         return None
     # The first of the axes takes all the slices, and the others keep a length of one.
-    window = tuple(axis if axis in lookup.axes else None for axis in range(len(shape)))
-    lengths = [lookup.count if axis == lookup.axes[0] else 1 for axis in range(len(shape))]
-    found = Region.before(site, window, lengths, together=True)
-    return found and (lookup, *found)
+    axes = range(len(lookup.gather.operand.shape))
+    window = tuple(axis if axis in lookup.axes else None for axis in axes)
+    lengths = [lookup.count if axis == lookup.axes[0] else 1 for axis in axes]
+    region = Region.before(site, window, lengths, together=True)
+    return None if region is None else _GatheredRegion(lookup, region)
 
 
-@rewrite(op("gather").seen_as("found", _gathered_product), partitionable=False)
-def gather_first(
-    found: tuple[_Lookup, Region, Reads], operands: Sequence[Array], site: Site
-) -> Array:
+def _gathering_costs(found: _GatheredRegion, node: Node, machine: Machine) -> Iterator[Estimate]:
+    yield found.region.gain()
+
+
+@node_rule("gather", _gathered_product, _gathering_costs)
+def gather_first(found: _GatheredRegion, node: Node, arrays: Arrays) -> Array:
     """Each row of a product, and of work along rows, needs only that row of its inputs."""
-    lookup, region, arrays = found
-    places = lookup.places(operands[1])
-    coordinates = tuple(lookup.coordinates(places).values())
+    lookup, region = found
+    places = lookup.places(arrays)
+    coordinates = lookup.coordinates(places)
 
     def cut(array: Array, window: Window) -> Array:
-        if not (own := [window.index(axis) for axis in lookup.axes if axis in window]):
+        own = [window.index(axis) for axis in lookup.axes if axis in window]
+        if not own:
             return array
         rows = jnp.moveaxis(array, own, range(len(own)))[coordinates]
         return jnp.moveaxis(jnp.expand_dims(rows, range(1, len(own))), range(len(own)), own)
 
-    return lookup.finished(
-        jnp.moveaxis(region.narrowed(arrays, cut, site), lookup.axes[0], 0), places
+    slices = jnp.moveaxis(region.narrowed(arrays, cut), lookup.axes[0], 0)
+    return lookup.finished(slices, places)
+
+
+class _Sampled(NamedTuple):
+    lookup: _Lookup
+    product: Dot
+
+
+def _sampled(site: Site) -> _Sampled | None:
+    matrix = site.node.inputs[0]
+    lookup, node = _Lookup.of(site.node), site.producer(matrix)
+    if not (lookup and node and node.op == "dot_general" and site.uses(matrix) == 1):
+        return None
+    product = Dot(node)
+    of_matrices = all(len(each.shape) == 2 for each in node.inputs) and not product.batch_rank
+    is_plain = of_matrices and product.contracted_rank == 1 and has_fixed_sizes(node.inputs)
+    if not is_plain or lookup.axes != (0, 1) or site.is_hoisted(node):
+        return None
+    vectors = [resized((1, 1), axis, product.depth) for (axis,) in product.contracted]
+    require_same_digits(product, vectors, site.target.platform)
+    return _Sampled(lookup, product)
+
+
+def _sampling_costs(found: _Sampled, node: Node, machine: Machine) -> Iterator[Estimate]:
+    before = Work.of_dot(found.product.node)
+    terms = found.lookup.count * found.product.depth
+    itemsize = node.outputs[0].dtype.itemsize
+    yield Memory(
+        2 * terms * itemsize,
+        max(before.elements * itemsize, machine.spare_bytes),
+        "a row and a column for each entry would take more memory than the product",
     )
+    yield Gain(before, Work(terms, 2 * machine.gathered_element * terms))
 
 
-def _sampled(site: Site) -> tuple[_Lookup, Node, tuple[Any, ...]] | None:
-    value = site.node.inputs[0]
-    lookup, node = _Lookup.at(site), site.producer(value)
-    if not (lookup and node and node.op == "dot_general" and site.uses(value) == 1):
-        return None
-    (summed, _), (batch, _) = node.params["dimension_numbers"]
-    is_plain = len(summed) == 1 and not batch and all(len(x.shape) == 2 for x in node.inputs)
-    if not (is_plain and lookup.axes == (0, 1) and has_fixed_sizes(node.inputs)):
-        return None
-    return None if site.is_hoisted(node) else (lookup, node, node.inputs)
-
-
-@rewrite(op("gather").seen_as("found", _sampled), partitionable=False)
-def sampled_product(
-    found: tuple[_Lookup, Node, tuple[Array, ...]], operands: Sequence[Array], site: Site
-) -> Array:
+@node_rule("gather", _sampled, _sampling_costs)
+def sampled_product(found: _Sampled, node: Node, arrays: Arrays) -> Array:
     """(a @ b)[i, j] = a[i] @ b[:, j], which is all that a diagonal of a product needs."""
-    lookup, product, factors = found
-    summed = [axes[0] for axes in product.params["dimension_numbers"][0]]
-    depth = factors[0].shape[summed[0]]
-    require_same_digits(product, [resized((1, 1), axis, depth) for axis in summed], site)
-    terms = lookup.count * depth
-    if 2 * terms > max(work_of_dot(product).elements, _SPARE_ELEMENTS):
-        raise Decline("a row and a column for each entry would take more memory than the product")
-    require_gain(work_of_dot(product), Work(terms, 2 * _COST_PER_GATHERED * terms), site)
-    places = lookup.places(operands[1])
-    triples = zip(factors, summed, lookup.coordinates(places).values(), strict=True)
-    rows = [jnp.moveaxis(factor, axis, 1)[at] for factor, axis, at in triples]
-    numbers = (((1,), (1,)), ((0,), (0,)))
-    params = {**product.params, "dimension_numbers": numbers, "out_sharding": None}
-    return lookup.finished(lax.dot_general_p.bind(*rows, **params), places)
+    lookup, product = found
+    places = lookup.places(arrays)
+    sides = zip(product.node.inputs, product.contracted, lookup.coordinates(places), strict=True)
+    rows = [jnp.moveaxis(arrays[factor], axis, 1)[wanted] for factor, (axis,), wanted in sides]
+    entries = product.apply(rows, contracted=((1,), (1,)), batch=((0,), (0,)))
+    return lookup.finished(entries, places)

@@ -9,12 +9,11 @@ from jax import Array
 
 from tracer.ir.axes import Window, bind_within, operand_windows
 from tracer.ir.graph import Node, Value, has_fixed_sizes
-from tracer.rewrites.costs import MOST_SUMMED, Work, require_gain, work_of_dot
-from tracer.rewrites.rule import Decline, Reads
+from tracer.ir.ops import Dot
+from tracer.rewrites.costs import Gain, Work
+from tracer.rewrites.rewriter import Arrays
 from tracer.rewrites.site import Site
-from tracer.rules.linalg.einsum import names_an_algorithm
-
-_LARGEST_UNBLOCKED = 4  # elements of a result
+from tracer.rules.accuracy import require_same_digits
 
 
 @dataclass(frozen=True)
@@ -34,7 +33,7 @@ class Region:
     @staticmethod
     def before(
         site: Site, window: Window, lengths: Sequence[int], together: bool = False
-    ) -> tuple["Region", Reads] | None:
+    ) -> "Region | None":
         """What serves only `window` of the first operand at `site`, if a product is among it.
 
         `together`: the cuts make sense only for an array that has them all.
@@ -44,11 +43,8 @@ class Region:
         while pending:
             value, window = pending.pop()
             asked[value].append(window)
-            if (
-                not _cuts(window)
-                or len(asked[value]) < site.uses(value)
-                or len(set(asked[value])) > 1
-            ):
+            all_readers_agree = len(asked[value]) >= site.uses(value) and len({*asked[value]}) == 1
+            if not (_cuts(window) and all_readers_agree):
                 continue
             node = site.producer(value)
             if node is None or not node.pure or not has_fixed_sizes((value, *node.inputs)):
@@ -57,23 +53,27 @@ class Region:
             if operands and not (together and any(0 < _cuts(each) < count for each in operands)):
                 steps.append(_Step(node, window, operands))
                 pending += zip(node.inputs, operands, strict=True)
-        if not any(step.node.op == "dot_general" for step in steps):
-            return None
-        made = {step.node.outputs[0] for step in steps}
-        outside = (value for step in steps for value in step.node.inputs if value not in made)
-        return Region(steps[::-1], lengths), Reads.of(outside)
 
-    def narrowed(self, arrays: Reads, cut: Callable[[Array, Window], Array], site: Site) -> Array:
-        """The window of the last result, from `cut` of what the region reads. It may decline."""
-        dots = [step for step in self.steps if step.node.op == "dot_general"]
-        for step in dots:
-            shapes = list(map(self._shape, step.node.inputs, step.operands))
-            require_same_digits(step.node, shapes, site)
-        before = sum((work_of_dot(step.node) for step in dots), Work())
-        require_gain(before, sum(map(self._work, dots), Work()), site)
+        region = Region(steps[::-1], lengths)
+        for step in region.products:
+            shapes = list(map(region._shape, step.node.inputs, step.operands))
+            require_same_digits(Dot(step.node), shapes, site.target.platform)
+        return region if region.products else None
+
+    @property
+    def products(self) -> list[_Step]:
+        return [step for step in self.steps if step.node.op == "dot_general"]
+
+    def gain(self) -> Gain:
+        before = sum((Work.of_dot(step.node) for step in self.products), Work())
+        return Gain(before, sum(map(self._work, self.products), Work()))
+
+    def narrowed(self, arrays: Arrays, cut: Callable[[Array, Window], Array]) -> Array:
+        """The window of the last result, from `cut` of what the region reads."""
         made: dict[Value, Array] = {}
         for step in self.steps:
-            (result,), pairs = step.node.outputs, zip(step.node.inputs, step.operands, strict=True)
+            (result,) = step.node.outputs
+            pairs = zip(step.node.inputs, step.operands, strict=True)
             operands = [made[x] if x in made else cut(arrays[x], window) for x, window in pairs]
             made[result] = bind_within(step.node, operands, self._shape(result, step.window))
         return made[result]
@@ -83,36 +83,13 @@ class Region:
         return tuple(length if cut is None else self.lengths[cut] for length, cut in pairs)
 
     def _work(self, step: _Step) -> Work:
-        values, windows = (*step.node.inputs, *step.node.outputs), (*step.operands, step.window)
-        sizes = [math.prod(self._shape(*each)) for each in zip(values, windows, strict=True)]
-        copied = sum(n for n, value in zip(sizes[:-1], values, strict=False) if n < value.size)
-        products = work_of_dot(step.node).products * sizes[-1] / values[-1].size
-        return Work(products, sum(sizes) + 2 * copied)
-
-
-def _adds_in_sequence(rows: int, columns: int) -> bool:
-    """XLA:CPU adds in blocks or pairs, except for a result that is a vector or a tiny matrix."""
-    return rows * columns > 1 and (min(rows, columns) == 1 or rows * columns <= _LARGEST_UNBLOCKED)
-
-
-def require_same_digits(product: Node, shapes: Sequence[Sequence[int]], site: Site) -> None:
-    """Decline unless `product` would round as well for operands of these `shapes`."""
-    if names_an_algorithm(product.params["precision"]):
-        raise Decline("the product names an algorithm, which XLA may lack for a thinner one")
-    summed, batch = product.params["dimension_numbers"]
-
-    def is_sequential(shapes: Sequence[Sequence[int]]) -> bool:
-        rows, columns = (
-            math.prod(n for axis, n in enumerate(shape) if axis not in (*own, *paired))
-            for shape, own, paired in zip(shapes, summed, batch, strict=True)
-        )
-        return _adds_in_sequence(rows, columns)
-
-    depth = math.prod(shapes[0][axis] for axis in summed[0])
-    is_long = depth > MOST_SUMMED and product.outputs[0].is_inexact
-    becomes_so = is_sequential(shapes) and not is_sequential([x.shape for x in product.inputs])
-    if is_long and becomes_so and site.target.platform == "cpu":
-        raise Decline(f"a thinner product adds {depth} terms in sequence, which loses digits")
+        (result,) = step.node.outputs
+        written = math.prod(self._shape(result, step.window))
+        moved = written
+        for value, window in zip(step.node.inputs, step.operands, strict=True):
+            read = math.prod(self._shape(value, window))
+            moved += read if read == value.size else 3 * read  # a part is copied out first
+        return Work(Dot(step.node).depth * written, moved)
 
 
 def _cuts(window: Window) -> int:

@@ -3,22 +3,24 @@
 import functools
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracer.ir.graph import has_fixed_sizes
-from tracer.rewrites.costs import MOST_SUMMED, WIDE_NUMBERS, Work, require_gain
-from tracer.rewrites.patterns import op
-from tracer.rewrites.rule import Decline, rewrite
+from tracer.ir.graph import Node, has_fixed_sizes
+from tracer.rewrites.costs import Estimate, Gain, Work
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.rewriter import Arrays, Decline
+from tracer.rewrites.rule import node_rule
 from tracer.rewrites.site import Site
-from tracer.rules.linalg.einsum import Factor, Network, follows_a_product
+from tracer.rules.accuracy import MOST_SUMMED, WIDE_NUMBERS
+from tracer.rules.linalg.einsum import Einsum, Factor, follows_a_product
 
 Group = frozenset[int]  # of labels
 
-_WORTH_A_MENTION = 0.8  # of the time as it is written
+_ANOTHER_ORDER = 0.8  # of the time as it is written; above that, it may be the written order itself
 
 
 class _Order(NamedTuple):
@@ -28,7 +30,9 @@ class _Order(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _cheapest(factors: tuple[Group, ...], result: Group, lengths: tuple[int, ...]) -> _Order:
+def _cheapest(
+    factors: tuple[Group, ...], result: Group, lengths: tuple[int, ...], machine: Machine
+) -> _Order:
     def count(labels: Group) -> int:
         return math.prod(lengths[each] for each in labels)
 
@@ -46,7 +50,7 @@ def _cheapest(factors: tuple[Group, ...], result: Group, lengths: tuple[int, ...
                 a, b = best(tuple(x for x in members if x not in second)), best(second)
                 step = Work(count(a.labels | b.labels), sum(map(count, (a.labels, b.labels, kept))))
                 options.append(_Order(a.work + b.work + step, kept, (a, b)))
-        return min(options, key=lambda each: each.work.time)
+        return min(options, key=lambda each: each.work.time(machine))
 
     return best(tuple(range(len(factors))))
 
@@ -62,7 +66,7 @@ def _forms_a_gram_matrix(order: _Order, factors: Sequence[Factor]) -> bool:
         return any(_forms_a_gram_matrix(each, factors) for each in order.parts)
     a, b = (factors[each.parts] for each in order.parts)
     summed = {x for x, y in zip(a.labels, b.labels, strict=False) if x == y} - {None, *order.labels}
-    return a.array is b.array and a.labels != b.labels and bool(summed)
+    return a.value is b.value and a.labels != b.labels and bool(summed)
 
 
 def _longest_sum(order: _Order, lengths: Sequence[int]) -> int:
@@ -74,40 +78,49 @@ def _longest_sum(order: _Order, lengths: Sequence[int]) -> int:
     return max(summed if order.labels else 0, _longest_sum(a, lengths), _longest_sum(b, lengths))
 
 
-def _reordered(site: Site) -> tuple[Network, _Order, list[Factor]] | None:
+class _Reordered(NamedTuple):
+    einsum: Einsum
+    order: _Order
+
+
+def _reordered(site: Site) -> _Reordered | None:
     (result,) = site.node.outputs
     if result.dtype.name not in WIDE_NUMBERS or not has_fixed_sizes((*site.node.inputs, result)):
         return None
     if site.node.op == "reduce_sum" and not follows_a_product(site.node, site):
         return None
-    network = Network.at(site)
+    einsum = Einsum.at(site)
     # A diagonal alone gains nothing: `einsum` takes it with a mask again.
-    least_dots = 2 if site.node.op == "dot_general" and not network.joined else 1
-    if not network.factors or network.dots < least_dots:
+    least_dots = 2 if site.node.op == "dot_general" and not einsum.joined else 1
+    if not einsum.factors or einsum.dots < least_dots:
         return None
-    groups = tuple(_group(each.labels) for each in network.factors)
-    order = _cheapest(groups, _group(network.result), tuple(network.lengths))
-    is_better = order.work.time < _WORTH_A_MENTION * network.work.time
-    return (network, order, network.factors) if is_better else None
-
-
-@rewrite(op(("dot_general", "reduce_sum")).seen_as("found", _reordered), partitionable=False)
-def reorder_products(found: tuple[Network, _Order, list[Factor]], site: Site) -> Array:
-    """Products associate and distribute over sums, and an identity matrix only renames an axis."""
-    network, order, factors = found
-    (result,) = site.node.outputs
-    if _forms_a_gram_matrix(order, network.factors):
+    groups = tuple(_group(each.labels) for each in einsum.factors)
+    order = _cheapest(groups, _group(einsum.result), tuple(einsum.lengths), site.machine)
+    if order.work.time(site.machine) >= _ANOTHER_ORDER * einsum.work.time(site.machine):
+        return None
+    if _forms_a_gram_matrix(order, einsum.factors):
         raise Decline("the cheaper order multiplies a matrix by itself, which loses digits")
-    if (count := _longest_sum(order, network.lengths)) > MOST_SUMMED:
+    if (count := _longest_sum(order, einsum.lengths)) > MOST_SUMMED:
         raise Decline(f"the cheaper order adds {count} terms in sequence, which loses digits")
-    require_gain(network.work, order.work, site)
+    return _Reordered(einsum, order)
+
+
+def _costs(found: _Reordered, node: Node, machine: Machine) -> Iterator[Estimate]:
+    yield Gain(found.einsum.work, found.order.work)
+
+
+@node_rule(("dot_general", "reduce_sum"), _reordered, _costs)
+def reorder_products(found: _Reordered, node: Node, arrays: Arrays) -> Array:
+    """Products associate and distribute over sums, and an identity matrix only renames an axis."""
+    einsum, order = found
+    factors, (result,) = einsum.factors, node.outputs
     ranks = [None, *lax.Precision]
-    precision = max(network.precisions, key=ranks.index)
+    precision = max(einsum.precisions, key=ranks.index)
 
     def computed(order: _Order) -> tuple[Array, list[int]]:
         if isinstance(order.parts, int):
-            array, labels, inverted = factors[order.parts]
-            array = array.reshape([n for n in array.shape if n != 1])
+            value, labels, inverted = factors[order.parts]
+            array = arrays[value].reshape([n for n in value.shape if n != 1])
             parts = [(1 / array if inverted else array, [x for x in labels if x is not None])]
         else:
             parts = [computed(each) for each in order.parts]
@@ -117,8 +130,8 @@ def reorder_products(found: tuple[Network, _Order, list[Factor]], site: Site) ->
 
     array, labels = computed(order)
     # Where all the factors are constant along an axis, its sum is a multiple.
-    present = {*network.result, *network.joined, *(x for each in factors for x in each.labels)}
-    repeats = math.prod(n for label, n in enumerate(network.lengths) if label not in present)
+    present = {*einsum.result, *einsum.joined, *(x for each in factors for x in each.labels)}
+    repeats = math.prod(n for label, n in enumerate(einsum.lengths) if label not in present)
     array = array if repeats == 1 else array * float(repeats)
     array = jnp.einsum(array, labels, sorted(labels))  # a result's labels are its axes
     return lax.broadcast_in_dim(array, result.shape, sorted(labels))

@@ -9,14 +9,13 @@ from typing import Any, Literal, NamedTuple
 from tracer.ir.cleanup import params_key
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.ops import JAX_PRIMITIVES
-from tracer.rules.splits.pieces import is_fixed
 
 LEAST_STEPS = 8
 _MOST_LAG = 3  # how many steps back a step may read
 _MOST_ALIKE = 8  # a step needs one operation that it has at most this many of
 
 
-class Source(NamedTuple):
+class Origin(NamedTuple):
     """Where one operand of a step comes from."""
 
     kind: Literal["fixed", "step", "constant", "loop", "cut", "own"]
@@ -32,7 +31,7 @@ class Loop:
     start: int
     period: int
     count: int
-    sources: tuple[Source, ...]  # for each operand of each node of a step
+    sources: tuple[Origin, ...]  # for each operand of each node of a step
 
     @property
     def stop(self) -> int:
@@ -61,7 +60,7 @@ def corner(node: Node) -> tuple[int, ...] | None:
 def _signature(node: Node) -> Hashable:
     values = (*node.inputs, *node.outputs)
     is_known = node.op in JAX_PRIMITIVES or node.op.startswith(("random_", "pvary"))
-    if not (is_known and node.pure and all(map(is_fixed, values))):
+    if not (is_known and node.pure and all(value.is_static for value in values)):
         return node
     params = None if corner(node) else params_key(node)
     return (node.op, params, node.context, *(x.type for x in values))
@@ -141,7 +140,7 @@ class Repetitions:
                 yield loop
             first += steps * period
 
-    def _sources(self, first: int, period: int) -> tuple[Source, ...]:
+    def _sources(self, first: int, period: int) -> tuple[Origin, ...]:
         return tuple(
             self._source(value, later, first, period)
             for at in range(first, first + period)
@@ -150,24 +149,24 @@ class Repetitions:
             )
         )
 
-    def _source(self, value: Value, later: Value, first: int, period: int) -> Source:
+    def _source(self, value: Value, later: Value, first: int, period: int) -> Origin:
         """`later` is what the next step reads in place of `value`."""
         if all(isinstance(x, Constant) and x.literal for x in (value, later)):
-            return Source("constant")
+            return Origin("constant")
         if value is later:
             is_ready = value not in self.made_at or self.made_at[value][0] < first
-            return Source("fixed" if is_ready else "own")
+            return Origin("fixed" if is_ready else "own")
         if value not in self.made_at or later not in self.made_at:
-            return Source("own")
+            return Origin("own")
         (at, index), (then, same) = self.made_at[value], self.made_at[later]
         lag, offset = divmod(at - first, period)
         if index == same and then - at == period and -lag <= _MOST_LAG:
-            return Source("step", (offset, -lag, index))
+            return Origin("step", (offset, -lag, index))
         is_cut = at == then < first and self._nodes[at].op in ("split", "unstack")
         if is_cut and abs(same - index) == 1 and at not in self.loop_at:
-            return Source("cut", same - index)
+            return Origin("cut", same - index)
         loop = self.loop_at.get(at)
         is_next_row = loop and self.loop_at.get(then) is loop and abs(then - at) == loop.period
         if index == same and is_next_row:
-            return Source("loop", 1 if then > at else -1)
-        return Source("own")
+            return Origin("loop", 1 if then > at else -1)
+        return Origin("own")

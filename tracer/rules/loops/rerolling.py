@@ -1,7 +1,7 @@
 """Turning the steps of a loop that Python unrolled back into a scan."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -11,26 +11,17 @@ from jax import Array, lax
 
 from tracer.ir.graph import Node, Value
 from tracer.ir.jaxprs import bind_node, typed_like
-from tracer.rewrites.costs import doubt
-from tracer.rewrites.editor import Arrays, Editor, graph_rule
-from tracer.rewrites.rule import Decline
-from tracer.rules.loops.repetition import Loop, Repetitions, Source, corner
+from tracer.ir.ops import RESHAPES, SINGLE_INSTRUCTIONS
+from tracer.rewrites.costs import Estimate, Limit, Memory, Range, is_irrelevant
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.rewriter import Arrays, Decline, Rewriter
+from tracer.rewrites.rule import CPU_ONLY, graph_rule
+from tracer.rewrites.site import Site
+from tracer.rules.loops.repetition import Loop, Origin, Repetitions, corner
 from tracer.rules.loops.scans import has_few_rows
 
-_LEAST_NODES = 64
-# A scan copies what it keeps for a gradient. XLA schedules many unrolled products so slowly that
-# this pays, and it pays sooner for thin ones, whose gradients then leave the loop.
-_LEAST_NODES_TO_STACK, _LEAST_THIN_NODES_TO_STACK = 1500, 400
-_MOST_ELEMENTS = 2**14  # in any value of a step; with more, XLA's order and fusion gain more
-_MOST_SPARE = 2**18  # elements that the scan may keep for no reader
-_SLOW_IN_A_LOOP = ("conv_general_dilated",)
 # Unrolled steps of nothing else become one kernel, which keeps its values in registers.
-_FUSED = frozenset(
-    {"add", "add_any", "sub", "mul", "neg", "abs", "max", "min", "integer_pow", "square"}
-    | {"and", "or", "xor", "not", "eq", "ne", "lt", "le", "gt", "ge", "select_n"}
-    | {"broadcast_in_dim", "convert_element_type", "reshape", "slice", "squeeze"}
-)
-_MOST_FUSED_ELEMENTS = 256
+_FUSED = SINGLE_INSTRUCTIONS | RESHAPES | {"slice"}
 
 Column = tuple[int, int]  # a node's offset in a step, and which of its results or operands
 
@@ -48,20 +39,7 @@ class _Rows(NamedTuple):
         return lax.dynamic_index_in_dim(stack, row, keepdims=False, allow_negative_indices=False)
 
 
-@graph_rule
-def reroll_loop(editor: Editor) -> None:
-    """Steps that are alike are one step in a scan, which compiles once and stays in the cache."""
-    if len(editor.graph.nodes) < _LEAST_NODES:
-        return
-    found = Repetitions(editor.graph)
-    roller = _Roller(editor, found)
-    for loop in found:
-        if loop.period * loop.count >= _LEAST_NODES:
-            editor.attempt(loop.step(0)[-1], partial(roller.roll, loop))
-    roller.cut_rows()
-
-
-def _operands(loop: Loop) -> Iterator[tuple[Column, Value, Source]]:
+def _operands(loop: Loop) -> Iterator[tuple[Column, Value, Origin]]:
     sources = iter(loop.sources)
     for offset, node in enumerate(loop.step(0)):
         for index, value in enumerate(node.inputs):
@@ -108,115 +86,6 @@ def _result(loop: Loop, step: int, column: Column) -> Value:
     return loop.nodes[loop.start + step * loop.period + column[0]].outputs[column[1]]
 
 
-class _Roller:
-    def __init__(self, editor: Editor, found: Repetitions) -> None:
-        self.editor, self.found = editor, found
-        self.returned = set(editor.graph.outputs)
-        self.stacks: dict[tuple[Loop, Column], Value] = {}
-        self.rows: dict[tuple[Loop, Column], list[int]] = {}  # that are read outside their loop
-        self.fed: set[tuple[Node, int]] = set()  # operands that now come from a stack
-
-    def roll(self, loop: Loop) -> None:
-        lags, tables, rows = _lags(loop), _tables(loop), self._read_outside(loop)
-        fed = {at: self._rows(loop, x, y) for at, x, y in _operands(loop) if y.kind == "loop"}
-        stacked = [at for at, steps in rows.items() if steps[0] < loop.count - lags.get(at, 0)]
-        self._require_gain(loop, {at: len(rows[at]) for at in stacked})
-        past = {at: [_result(loop, -1 - n, at) for n in range(lag)] for at, lag in lags.items()}
-        feeds = {at: self.stacks[each.loop, each.column] for at, each in fed.items()}
-        producers = self.editor.site.producers
-        cuts = {at: (producers[x], x, y.detail) for at, x, y in _operands(loop) if y.kind == "cut"}
-
-        def build(arrays: Arrays) -> list[Array]:
-            xs = dict(tables)
-            for at, (cut, part, stride) in cuts.items():
-                xs[at] = _parts(cut, arrays[cut.inputs[0]], part, loop.count, stride)
-
-            def step(past: Any, given: Any) -> tuple[Any, list[Array]]:
-                number, own = given
-                # Rows are read where they lie: a reversed or shortened stack would be a copy.
-                own = own | {at: x.read(arrays[feeds[at]], number) for at, x in fed.items()}
-                return _step(loop, arrays, stacked, past, own)
-
-            first = {at: [arrays[value] for value in values] for at, values in past.items()}
-            last, stacks = lax.scan(step, first, (np.arange(loop.count, dtype=np.int32), xs))
-            pairs = (pair for at in past for pair in zip(last[at], past[at], strict=True))
-            return [*stacks, *(typed_like(*pair) for pair in pairs)]
-
-        reads = [
-            value for _, value, source in _operands(loop) if source.kind in ("fixed", "constant")
-        ]
-        reads += [*feeds.values(), *(value for values in past.values() for value in values)]
-        reads += [cut.inputs[0] for cut, _, _ in cuts.values()]
-        results = self.editor.emit(loop.step(0)[-1], build, reads)
-        ends = [_result(loop, loop.count - 1 - n, at) for at in past for n in range(lags[at])]
-        self.editor.replace(ends, results[len(stacked) :])
-        for at, stack in zip(stacked, results, strict=False):
-            self.stacks[loop, at] = stack
-            self.rows[loop, at] = [n for n in rows[at] if n < loop.count - lags.get(at, 0)]
-        self.fed.update((node, index) for offset, index in fed for node in loop.column(offset))
-        self.found.rolled(loop)
-
-    def cut_rows(self) -> None:
-        """Give each remaining reader of a step's value its row of the stack."""
-
-        def build(stack: Value, wanted: dict[int, Value], arrays: Arrays) -> list[Array]:
-            rows = (lax.index_in_dim(arrays[stack], n, keepdims=False) for n in wanted)
-            return list(map(typed_like, rows, wanted.values()))
-
-        for (loop, at), stack in self.stacks.items():
-            values = {n: _result(loop, n, at) for n in self.rows[loop, at]}
-            wanted = {n: value for n, value in values.items() if self._is_read(value, loop)}
-            cut = self.editor.emit(loop.step(0)[at[0]], partial(build, stack, wanted), [stack])
-            self.editor.replace(wanted.values(), cut)
-
-    def _is_read(self, value: Value, loop: Loop) -> bool:
-        """Whether anything after `loop` reads one of its values by itself."""
-        later = (
-            x
-            for x in self.editor.site.readers.get(value, ())
-            if self.editor.position[x] >= loop.stop
-        )
-        reads = ((x, index) for x in later for index, each in enumerate(x.inputs) if each is value)
-        return value in self.returned or any(each not in self.fed for each in reads)
-
-    def _read_outside(self, loop: Loop) -> dict[Column, list[int]]:
-        position, rows = self.editor.position, defaultdict(list)
-        for number in range(loop.count):
-            for offset, node in enumerate(loop.step(number)):
-                for index, value in enumerate(node.outputs):
-                    users = self.editor.site.readers.get(value)
-                    if value in self.returned or (users and position[users[-1]] >= loop.stop):
-                        rows[offset, index].append(number)
-        return rows
-
-    def _rows(self, loop: Loop, value: Value, source: Source) -> _Rows:
-        at, index = self.found.made_at[value]
-        earlier = self.found.loop_at[at]
-        row, offset = divmod(at - earlier.start, earlier.period)
-        return _Rows(earlier, (offset, index), row, source.detail)
-
-    def _require_gain(self, loop: Loop, stacked: dict[Column, int]) -> None:
-        site, step = self.editor.site, loop.step(0)
-        if any(each.kind == "own" for each in loop.sources):
-            raise Decline("each step reads arrays of its own, which would have to be stacked")
-        if (
-            sum((loop.count - n) * _result(loop, 0, at).size for at, n in stacked.items())
-            > _MOST_SPARE
-        ):
-            raise Decline("a scan would keep a value of every step, where only a few are needed")
-        if any(node.op in _SLOW_IN_A_LOOP for node in step):
-            doubt(site, "convolutions may run slower in a loop")
-        if (most := max(value.size for node in step for value in node.outputs)) > _MOST_ELEMENTS:
-            doubt(site, f"steps on {most} elements run no faster in a loop")
-        if most > _MOST_FUSED_ELEMENTS and all(node.op in _FUSED for node in step):
-            doubt(site, "XLA fuses these steps into one pass over memory")
-        if len(stacked) > 1 and (products := [x for x in step if x.op == "dot_general"]):
-            are_thin = all(map(has_few_rows, products))
-            least = _LEAST_THIN_NODES_TO_STACK if are_thin else _LEAST_NODES_TO_STACK
-            if loop.period * loop.count < least:
-                doubt(site, "keeping each step's values costs more than so short a loop gains")
-
-
 def _moved(node: Node, operands: list[Array], starts: list[Array]) -> Array:
     """A slice or a pad, with its corner at `starts`."""
     (result,) = node.outputs
@@ -239,7 +108,7 @@ def _step(
         if at in xs:
             return typed_like(xs[at], value)
         if source.kind != "step":
-            return arrays[value]
+            return arrays.or_literal(value)
         offset, lag, index = source.detail
         return past[offset, index][lag - 1] if lag else made[offset, index]
 
@@ -251,3 +120,149 @@ def _step(
             results = bind_node(node, operands)
         made.update({(offset, index): each for index, each in enumerate(results)})
     return {at: [made[at], *old[:-1]] for at, old in past.items()}, [made[at] for at in stacked]
+
+
+class _Rolled:
+    """What the loops of one graph that are rolled so far leave for later ones, and for the rest."""
+
+    def __init__(self, site: Site) -> None:
+        self.site, self.repetitions = site, Repetitions(site.graph)
+        self.returned = set(site.graph.outputs)
+        self.stacks: dict[tuple[Loop, Column], Value] = {}
+        self.rows: dict[tuple[Loop, Column], list[int]] = {}  # that are read outside their loop
+        self.fed: set[tuple[Node, int]] = set()  # operands that now come from a stack
+
+    def cut_rows(self, rewriter: Rewriter) -> None:
+        """Give each remaining reader of a step's value its row of the stack."""
+
+        def build(stack: Value, numbers: Iterable[int], arrays: Arrays) -> list[Array]:
+            return [lax.index_in_dim(arrays[stack], n, keepdims=False) for n in numbers]
+
+        for (loop, at), stack in self.stacks.items():
+            values = {n: _result(loop, n, at) for n in self.rows[loop, at]}
+            wanted = {n: value for n, value in values.items() if self._is_read(value, loop)}
+            rewriter.replace(
+                list(wanted.values()), loop.step(0)[at[0]], partial(build, stack, wanted)
+            )
+
+    def _is_read(self, value: Value, loop: Loop) -> bool:
+        """Whether anything after `loop` reads one of its values by itself."""
+        later = (x for x in self.site.readers.get(value, ()) if self.site.position[x] >= loop.stop)
+        reads = ((x, index) for x in later for index, each in enumerate(x.inputs) if each is value)
+        return value in self.returned or any(each not in self.fed for each in reads)
+
+    def read_outside(self, loop: Loop) -> dict[Column, list[int]]:
+        position, rows = self.site.position, defaultdict(list)
+        for number in range(loop.count):
+            for offset, node in enumerate(loop.step(number)):
+                for index, value in enumerate(node.outputs):
+                    users = self.site.readers.get(value)
+                    if value in self.returned or (users and position[users[-1]] >= loop.stop):
+                        rows[offset, index].append(number)
+        return rows
+
+    def rows_for(self, value: Value, source: Origin) -> _Rows:
+        at, index = self.repetitions.made_at[value]
+        earlier = self.repetitions.loop_at[at]
+        row, offset = divmod(at - earlier.start, earlier.period)
+        return _Rows(earlier, (offset, index), row, source.detail)
+
+
+class _Unrolled(NamedTuple):
+    loop: Loop
+    stacked: dict[
+        Column, list[int]
+    ]  # the results that a scan must keep, and the steps that are read
+    rolled: _Rolled
+
+
+def _loop_size(nodes: int, machine: Machine) -> Range:
+    return Range("the loop has {} operations", nodes, least=machine.least_loop_nodes)
+
+
+def _unrolled_loops(site: Site) -> Iterator[_Unrolled | Decline]:
+    machine = site.machine
+    if is_irrelevant([_loop_size(len(site.graph.nodes), machine)], machine):
+        return
+    rolled = _Rolled(site)
+    for loop in rolled.repetitions:
+        if is_irrelevant([_loop_size(loop.period * loop.count, machine)], machine):
+            continue
+        site.visit(loop.step(0)[-1])
+        if any(each.kind == "own" for each in loop.sources):
+            yield Decline("each step reads arrays of its own, which would have to be stacked")
+            continue
+        lags, rows = _lags(loop), rolled.read_outside(loop)
+        stacked = {
+            at: steps for at, steps in rows.items() if steps[0] < loop.count - lags.get(at, 0)
+        }
+        yield _Unrolled(loop, stacked, rolled)
+
+
+def _costs(found: _Unrolled, node: Node, machine: Machine) -> Iterator[Estimate]:
+    loop, stacked, step = found.loop, found.stacked, found.loop.step(0)
+    yield _loop_size(loop.period * loop.count, machine)
+    unread = sum(
+        (loop.count - len(steps)) * _result(loop, 0, at).size for at, steps in stacked.items()
+    )
+    reason = "a scan would keep a value of every step, where only a few are needed"
+    yield Memory(unread, machine.most_unread_elements, reason)
+
+    convolutions = sum(each.op == "conv_general_dilated" for each in step)
+    yield Limit(convolutions, 0, "convolutions may run slower in a loop")
+    largest = max(value.size for each in step for value in each.outputs)
+    reason = f"steps on {largest} elements run no faster in a loop"
+    yield Limit(largest, machine.most_step_elements, reason)
+    if all(each.op in _FUSED for each in step):
+        reason = "XLA fuses these steps into one pass over memory"
+        yield Limit(largest, machine.most_fused_step_elements, reason)
+
+    products = [each for each in step if each.op == "dot_general"]
+    if len(stacked) > 1 and products:
+        are_thin = all(has_few_rows(each, machine) for each in products)
+        least = machine.least_thin_nodes_to_stack if are_thin else machine.least_nodes_to_stack
+        reason = "keeping each step's values costs more than so short a loop gains"
+        yield Limit(least, loop.period * loop.count, reason)
+
+
+def _cut_rows(fired: Sequence[_Unrolled], rewriter: Rewriter) -> None:
+    fired[0].rolled.cut_rows(rewriter)
+
+
+@graph_rule(_unrolled_loops, _costs, finish=_cut_rows, platforms=CPU_ONLY)
+def reroll_loop(found: _Unrolled, rewriter: Rewriter) -> None:
+    """Steps that are alike are one step in a scan, which compiles once and stays in the cache."""
+    loop, stacked, rolled = found
+    lags, tables, producers = _lags(loop), _tables(loop), rewriter.site.producers
+    past = {at: [_result(loop, -1 - n, at) for n in range(lag)] for at, lag in lags.items()}
+    fed = {
+        at: rolled.rows_for(x, source) for at, x, source in _operands(loop) if source.kind == "loop"
+    }
+
+    def build(arrays: Arrays) -> list[Array]:
+        xs = dict(tables)
+        for at, part, source in _operands(loop):
+            if source.kind == "cut":
+                cut = producers[part]
+                xs[at] = _parts(cut, arrays[cut.inputs[0]], part, loop.count, source.detail)
+
+        def step(past: Any, given: Any) -> tuple[Any, list[Array]]:
+            number, own = given
+            # Rows are read where they lie: a reversed or shortened stack would be a copy.
+            for at, rows in fed.items():
+                own[at] = rows.read(arrays[rolled.stacks[rows.loop, rows.column]], number)
+            return _step(loop, arrays, list(stacked), past, own)
+
+        first = {at: list(map(arrays.or_literal, values)) for at, values in past.items()}
+        last, stacks = lax.scan(step, first, (np.arange(loop.count, dtype=np.int32), xs))
+        pairs = (pair for at in past for pair in zip(last[at], past[at], strict=True))
+        return [*stacks, *(typed_like(*pair) for pair in pairs)]
+
+    results = rewriter.emit(loop.step(0)[-1], build)
+    ends = [_result(loop, loop.count - 1 - n, at) for at in past for n in range(lags[at])]
+    rewriter.substitute(ends, results[len(stacked) :])
+    for (at, steps), stack in zip(stacked.items(), results, strict=False):
+        rolled.stacks[loop, at] = stack
+        rolled.rows[loop, at] = [n for n in steps if n < loop.count - lags.get(at, 0)]
+    rolled.fed.update((node, index) for offset, index in fed for node in loop.column(offset))
+    rolled.repetitions.rolled(loop)

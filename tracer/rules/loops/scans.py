@@ -1,156 +1,174 @@
 """Moving matrix products out of a scan, where one large product replaces a small one per step."""
 
-import math
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import partial
+from typing import NamedTuple
 
 import jax
 from jax import Array, lax
 
-from tracer.ir import compat
 from tracer.ir.cleanup import remove_dead_code
-from tracer.ir.graph import Constant, Graph, Node, Value, has_fixed_sizes
-from tracer.ir.jaxprs import array_of, bind_node, replay
-from tracer.ir.ops import ELEMENTWISE
-from tracer.rewrites.costs import MOST_SUMMED, doubt
-from tracer.rewrites.patterns import op
-from tracer.rewrites.rule import Decline, rewrite
+from tracer.ir.graph import Constant, Node, Value, has_fixed_sizes
+from tracer.ir.jaxprs import array_of, as_if_at, replay
+from tracer.ir.ops import ADDITIONS, ELEMENTWISE, REARRANGEMENTS, Dot, Scan
+from tracer.rewrites.costs import Estimate, Limit, Memory, Range, is_irrelevant
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.rewriter import Arrays, Decline
+from tracer.rewrites.rule import CPU_ONLY, node_rule
 from tracer.rewrites.site import Site
+from tracer.rules.accuracy import MOST_SUMMED
 
-_LEAST_STEPS = 8
-_LEAST_WEIGHTS = 2**14
-_LEAST_RATIO = 12  # of the elements of the matrix that a step is spared to those that it stacks
-_FEW_ROWS = range(2, 17)  # XLA fuses a product of one row into the sum that follows it
-_LEAST_THIN_WEIGHTS = 64  # XLA makes one kernel of a loop with fewer
-_MOST_STACKED_BYTES = 2**25
-_MOST_CACHED_BYTES = 2**22
-_REARRANGE = frozenset({"reshape", "squeeze", "transpose", "split"})
-_CHEAP = ELEMENTWISE | _REARRANGE | {"broadcast_in_dim", "concatenate", "slice", "pvary"}
+ByValue = dict[Value, Array]
+
+# A sum commutes with these. A broadcast would do too, but would then be summed in full.
+_REARRANGE = (REARRANGEMENTS - {"broadcast_in_dim"}) | {"split"}
+_CHEAP = ELEMENTWISE | REARRANGEMENTS | {"split", "concatenate", "slice", "pvary"}
 
 
-@dataclass(frozen=True)
-class _Scan:
-    node: Node
-    body: Graph
-    carries: range
-
-    @staticmethod
-    def at(site: Site) -> "_Scan | None":
-        node, length = site.node, site.node.params["length"]
-        body = node.params["jaxpr"]
-        # Newer JAX may pass operands that the body does not take, and forward them.
-        is_plain = (len(body.inputs), len(body.outputs)) == (len(node.inputs), len(node.outputs))
-        if not (is_plain and isinstance(length, int) and length >= _LEAST_STEPS):
-            return None
-        return _Scan(node, body, compat.scan_carries(node.params))
-
-    def parts(self, operands: Sequence[Any]) -> tuple[list[Any], list[Any], list[Any]]:
-        """The constants, the carries and the sequences."""
-        start, stop = self.carries.start, self.carries.stop
-        return list(operands[:start]), list(operands[start:stop]), list(operands[stop:])
-
-    def run(self, nodes: Sequence[Node], fixed: Any, carried: Any, sliced: Any, ys: Any) -> Any:
-        """Scan over the part of the body that is needed. The dicts are by the body's inputs."""
-        following = dict(zip(self.parts(self.body.inputs)[1], self.body.outputs, strict=False))
-        wanted = [*(following[each] for each in carried), *ys]
-        needed = remove_dead_code(self.body.with_body(nodes, wanted))
-
-        def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
-            given = dict(zip((*carried, *sliced), (*carry, *xs), strict=True))
-            arrays = replay(needed.nodes, fixed | given)
-            results = [array_of(value, arrays) for value in wanted]
-            return results[: len(carry)], results[len(carry) :]
-
-        options = {name: self.node.params[name] for name in ("length", "reverse", "unroll")}
-        last, stacks = lax.scan(step, list(carried.values()), list(sliced.values()), **options)
-        return dict(zip(carried, last, strict=True)), dict(zip(ys, stacks, strict=True))
-
-
-def _is_plain_product(node: Node | None) -> bool:
-    if node is None or node.op != "dot_general" or node.params["dimension_numbers"][1][0]:
-        return False
-    return has_fixed_sizes(node.inputs)
-
-
-def _is_large(product: Node) -> bool:
-    return max(value.size for value in (*product.inputs, *product.outputs)) >= _LEAST_WEIGHTS
-
-
-def _depth(product: Node) -> int:
-    (summed, _), _ = product.params["dimension_numbers"]
-    return math.prod(product.inputs[0].shape[axis] for axis in summed)
-
-
-def _is_thin(product: Node) -> bool:
-    """Whether a step spends more on launching and adding up this product than on its terms."""
-    return _depth(product) in _FEW_ROWS and product.outputs[0].size >= _LEAST_THIN_WEIGHTS
-
-
-def has_few_rows(product: Node) -> bool:
-    """Whether it is so thin that the gradient of its weights is best summed after the loop."""
-    if not (_is_plain_product(product) and (depth := _depth(product))):
-        return False
-    return min(depth, *(each.size // depth for each in product.inputs)) in _FEW_ROWS
-
-
-def _require_room(stacked: Iterable[Value], scan: _Scan) -> int:
-    """The bytes that these values of every step take."""
-    total: int = scan.node.params["length"] * sum(x.size * x.dtype.itemsize for x in set(stacked))
-    if total > _MOST_STACKED_BYTES:
-        raise Decline(f"it would keep {total >> 20} MiB, and may keep {_MOST_STACKED_BYTES >> 20}")
-    return total
-
-
-def _require_gain(matrix: Value, stacked: Sequence[Value], site: Site) -> None:
-    """A step with few rows spends its time on reading or writing the matrix, not on products."""
-    if matrix.size < _LEAST_RATIO * sum(value.size for value in stacked):
-        doubt(site, "each step has rows enough to use the matrix well")
-
-
-def _input_products(site: Site) -> tuple[_Scan, list[Node], list[Node]] | None:
-    """The scan, what in it needs no carry, and among that the products of an input and weights."""
-    if (scan := _Scan.at(site)) is None:
+def _plain_scan(site: Site) -> Scan | None:
+    scan, node = Scan(site.node), site.node
+    # Newer JAX may pass operands that the body does not take, and forward them.
+    counts = len(scan.body.inputs), len(scan.body.outputs)
+    if counts != (len(node.inputs), len(node.outputs)) or not isinstance(scan.length, int):
         return None
-    _, carried, sliced = scan.parts(scan.body.inputs)
+    is_short = scan.length == 0 or is_irrelevant([_steps(scan, site.machine)], site.machine)
+    return None if is_short else scan
+
+
+def _steps(scan: Scan, machine: Machine) -> Range:
+    return Range("the scan has {} steps", scan.length, least=machine.least_scan_steps)
+
+
+def _run(
+    scan: Scan,
+    nodes: Sequence[Node],
+    *,
+    fixed: ByValue,
+    carried: ByValue,
+    sliced: ByValue,
+    stacked: Sequence[Value],
+) -> tuple[ByValue, ByValue]:
+    """Scan over those of `nodes` that are needed. Returns the last carries, and the stacks."""
+    following = dict(zip(scan.split(scan.body.inputs)[1], scan.body.outputs, strict=False))
+    wanted = [*(following[each] for each in carried), *stacked]
+    needed = remove_dead_code(scan.body.with_body(nodes, wanted))
+
+    def step(carry: list[Array], xs: list[Array]) -> tuple[list[Array], list[Array]]:
+        given = dict(zip((*carried, *sliced), (*carry, *xs), strict=True))
+        arrays = replay(needed.nodes, fixed | given)
+        results = [array_of(value, arrays) for value in wanted]
+        return results[: len(carry)], results[len(carry) :]
+
+    options = {name: scan.node.params[name] for name in ("length", "reverse", "unroll")}
+    last, stacks = lax.scan(step, list(carried.values()), list(sliced.values()), **options)
+    return dict(zip(carried, last, strict=True)), dict(zip(stacked, stacks, strict=True))
+
+
+def _operands(scan: Scan, arrays: Arrays) -> list[ByValue]:
+    """The constants, the first carries and the sequences, by the body's inputs."""
+    parts = zip(scan.split(scan.body.inputs), scan.split(scan.node.inputs), strict=True)
+    return [dict(zip(inner, arrays.of(outer), strict=True)) for inner, outer in parts]
+
+
+def _is_plain_product(node: Node) -> bool:
+    return node.op == "dot_general" and not Dot(node).batch_rank and has_fixed_sizes(node.inputs)
+
+
+def _matrix_size(product: Node, machine: Machine) -> Range:
+    largest = max(value.size for value in (*product.inputs, *product.outputs))
+    return Range("the matrix has {} elements", largest, least=machine.least_scan_weights)
+
+
+def _worth_moving(
+    products: Iterable[Node], sizes: Callable[[Node], Range], machine: Machine
+) -> set[Node]:
+    """The products that are large enough to move, or else the near misses."""
+    near = {each for each in products if not is_irrelevant([sizes(each)], machine)}
+    return {each for each in near if sizes(each).miss <= 1} or near
+
+
+def _is_thin(product: Node, machine: Machine) -> bool:
+    """Whether a step spends more on launching and adding up this product than on its terms."""
+    is_large = product.outputs[0].size >= machine.least_thin_scan_weights
+    return is_large and Dot(product).depth in machine.few_rows
+
+
+def has_few_rows(product: Node, machine: Machine) -> bool:
+    """Whether it is so thin that the gradient of its weights is best summed after the loop."""
+    dot = Dot(product)
+    return (
+        _is_plain_product(product) and min(dot.depth, dot.rows(0), dot.rows(1)) in machine.few_rows
+    )
+
+
+def _stacked_bytes(values: Iterable[Value], scan: Scan) -> int:
+    return scan.length * sum(value.size * value.dtype.itemsize for value in set(values))
+
+
+def _room(kept: int, machine: Machine) -> Memory:
+    reason = f"it would keep {kept >> 20} MiB, and may keep {machine.spare_bytes >> 20}"
+    return Memory(kept, machine.spare_bytes, reason)
+
+
+def _few_rows(matrix: Value, stacked: Iterable[Value], machine: Machine) -> Limit:
+    """A step with few rows spends its time on reading or writing the matrix, not on products."""
+    most = matrix.size / machine.least_weights_per_stacked
+    rows = sum(value.size for value in stacked)
+    return Limit(rows, most, "each step has rows enough to use the matrix well")
+
+
+class _InputProducts(NamedTuple):
+    early: list[Node]  # the cheap operations of the body that need no carry
+    products: list[Node]  # of what those make of a sequence, with weights
+
+
+def _input_products(site: Site) -> _InputProducts | None:
+    if (scan := _plain_scan(site)) is None:
+        return None
+    _, carried, sliced = scan.split(scan.body.inputs)
     changing = scan.body.reached_from([*carried, *sliced])
     known, early, products = set(scan.body.inputs) - set(carried), [], []
     for node in scan.body.nodes:
         if all(each in known or isinstance(each, Constant) for each in node.inputs):
             has_weights = sum(each in changing for each in node.inputs) == 1
-            if _is_plain_product(node) and _is_large(node) and has_weights:
+            if _is_plain_product(node) and has_weights:
                 products.append(node)
             elif node.op in _CHEAP:
                 early.append(node)
                 known.update(node.outputs)
-    return (scan, early, products) if products and carried else None
+    moved = _worth_moving(products, partial(_matrix_size, machine=site.machine), site.machine)
+    products = [each for each in products if each in moved]
+    return _InputProducts(early, products) if products and carried else None
 
 
-@rewrite(op("scan").seen_as("found", _input_products), partitionable=False, cpu_only=True)
-def hoist_from_scan(
-    found: tuple[_Scan, list[Node], list[Node]], operands: Sequence[Array], site: Site
-) -> list[Array]:
+def _hoisting_costs(found: _InputProducts, node: Node, machine: Machine) -> Iterator[Estimate]:
+    scan = Scan(node)
+    changing = scan.body.reached_from(scan.split(scan.body.inputs)[2])
+    values = [value for each in found.products for value in (*each.inputs, *each.outputs)]
+    yield _steps(scan, machine)
+    yield _room(_stacked_bytes(changing.intersection(values), scan), machine)
+    for product in found.products:
+        weights, rows = sorted(product.inputs, key=lambda value: value in changing)
+        yield _matrix_size(product, machine)
+        yield _few_rows(weights, (rows, *product.outputs), machine)
+
+
+@node_rule("scan", _input_products, _hoisting_costs, platforms=CPU_ONLY)
+def hoist_from_scan(found: _InputProducts, node: Node, arrays: Arrays) -> list[Array]:
     """x @ w, for each x of a sequence, is one product of the whole sequence with w."""
-    scan, early, products = found
-    constants, carried, sliced = scan.parts(scan.body.inputs)
-    changing = scan.body.reached_from(sliced)
-    before = remove_dead_code(
-        scan.body.with_body([*early, *products], [node.outputs[0] for node in products])
-    )
-    triples = [(*sorted(x.inputs, key=changing.__contains__), *x.outputs) for x in products]
-    _require_room((each for _, *stacked in triples for each in stacked), scan)
-    for weights, *stacked in triples:
-        _require_gain(weights, stacked, site)
-    fixed, first, xs = scan.parts(operands)
-    given = dict(zip(constants, fixed, strict=True))
+    scan, (early, products) = Scan(node), found
+    results = [product.outputs[0] for product in products]
+    before = remove_dead_code(scan.body.with_body([*early, *products], results))
+    fixed, first, sequences = _operands(scan, arrays)
 
     def ahead(*rows: Array) -> list[Array]:
-        arrays = replay(before.nodes, given | dict(zip(sliced, rows, strict=True)))
-        return [arrays[value] for value in before.outputs]
+        made = replay(before.nodes, fixed | dict(zip(sequences, rows, strict=True)))
+        return [made[value] for value in results]
 
-    sequences = dict(zip((*sliced, *before.outputs), (*xs, *jax.vmap(ahead)(*xs)), strict=True))
-    rest, ys = [x for x in scan.body.nodes if x not in products], scan.body.outputs[len(first) :]
-    last, stacks = scan.run(rest, given, dict(zip(carried, first, strict=True)), sequences, ys)
+    sliced = sequences | dict(zip(results, jax.vmap(ahead)(*sequences.values()), strict=True))
+    rest = [each for each in scan.body.nodes if each not in products]
+    ys = scan.body.outputs[len(first) :]
+    last, stacks = _run(scan, rest, fixed=fixed, carried=first, sliced=sliced, stacked=ys)
     return [*last.values(), *(stacks[value] for value in ys)]
 
 
@@ -163,14 +181,14 @@ class _Sum(NamedTuple):
     part: int  # which result of the path's end that is
 
 
-def _summed_products(site: Site) -> tuple[_Scan, list[_Sum]] | None:
-    if (scan := _Scan.at(site)) is None:
+def _summed_products(site: Site) -> list[_Sum] | None:
+    if (scan := _plain_scan(site)) is None:
         return None
     inside, sums = Site.after(scan.body, site.scope), []
-    carried, moved = scan.parts(scan.body.inputs)[1], set()
+    carried, moved = scan.split(scan.body.inputs)[1], set()
     for at, (carry, result) in enumerate(zip(carried, scan.body.outputs, strict=False)):
         total = inside.producer(result)
-        if not (total and total.op in ("add", "add_any") and carry in total.inputs):
+        if not (total and total.op in ADDITIONS and carry in total.inputs):
             continue
         term = total.inputs[1 - total.inputs.index(carry)]
         private, path, node = [carry, result, term], list[Node](), inside.producer(term)
@@ -178,55 +196,60 @@ def _summed_products(site: Site) -> tuple[_Scan, list[_Sum]] | None:
             private.append(node.inputs[0])
             path, node = [node, *path], inside.producer(node.inputs[0])
         is_alone = all(inside.uses(each) == 1 for each in private)
-        if not (node and _is_plain_product(node) and is_alone and term.shape == carry.shape):
-            continue
-        if _is_large(node) or _is_thin(node):
+        if node and _is_plain_product(node) and is_alone and term.shape == carry.shape:
             sums.append(_Sum(at, node, tuple(path), (node, *path)[-1].outputs.index(term)))
             moved.update(private)
+
     # A product of which the steps need another part would stay in the loop as well.
     needed = {
         each.product
         for each in sums
         if any(inside.uses(x) and x not in moved for node in each.path for x in node.outputs)
     }
-    sums = [each for each in sums if each.product not in needed]
-    return (scan, sums) if sums else None
-
-
-@rewrite(op("scan").seen_as("found", _summed_products), partitionable=False, cpu_only=True)
-def sink_from_scan(
-    found: tuple[_Scan, list[_Sum]], operands: Sequence[Array], site: Site
-) -> list[Array]:
-    """The sum of a[t] @ b[t] over all steps is one product that contracts the steps too."""
-    scan, sums = found
-    constants, carried, sliced = scan.parts(scan.body.inputs)
-    products = list(dict.fromkeys(each.product for each in sums))
-    if max(map(_depth, products)) * scan.node.params["length"] > MOST_SUMMED:
+    free = {each.product for each in sums} - needed
+    products = _worth_moving(free, partial(_summed_size, machine=site.machine), site.machine)
+    if any(Dot(each).depth * scan.length > MOST_SUMMED for each in products):
         raise Decline("one product would add too many terms in sequence")
-    kept = _require_room((each for product in products for each in product.inputs), scan)
+    return [each for each in sums if each.product in products] or None
+
+
+def _summed_size(product: Node, machine: Machine) -> Range:
+    size = _matrix_size(product, machine)
+    return size._replace(least=0) if _is_thin(product, machine) else size
+
+
+def _sinking_costs(sums: list[_Sum], node: Node, machine: Machine) -> Iterator[Estimate]:
+    scan, products = Scan(node), dict.fromkeys(each.product for each in sums)
+    kept = _stacked_bytes((value for product in products for value in product.inputs), scan)
+    yield _steps(scan, machine)
+    yield _room(kept, machine)
     for product in products:
-        if not (_is_thin(product) and kept <= _MOST_CACHED_BYTES):
-            _require_gain(product.outputs[0], product.inputs, site)
-    fixed, first, xs = (
-        dict(zip(*pair, strict=True))
-        for pair in zip((constants, carried, sliced), scan.parts(operands), strict=True)
-    )
-    totals = {carried[each.carry]: first.pop(carried[each.carry]) for each in sums}
+        yield _summed_size(product, machine)
+        if not (_is_thin(product, machine) and kept <= machine.cache_bytes):
+            yield _few_rows(product.outputs[0], product.inputs, machine)
+
+
+@node_rule("scan", _summed_products, _sinking_costs, platforms=CPU_ONLY)
+def sink_from_scan(sums: list[_Sum], node: Node, arrays: Arrays) -> list[Array]:
+    """The sum of a[t] @ b[t] over all steps is one product that contracts the steps too."""
+    scan = Scan(node)
+    fixed, first, sliced = _operands(scan, arrays)
+    carried = list(first)
+    totals = {each.carry: first.pop(carried[each.carry]) for each in sums}
     ys = scan.body.outputs[len(carried) :]
-    factors = [x for each in sums for x in each.product.inputs if x not in xs]
-    last, stacks = scan.run(scan.body.nodes, fixed, first, xs, list(dict.fromkeys([*ys, *factors])))
-    whole = {
-        product.outputs[0]: _over_all_steps(product, [(xs | stacks)[x] for x in product.inputs])
-        for product in products
-    }
-    for at, product, path, part in sums:
+    factors = [x for each in sums for x in each.product.inputs if x not in sliced]
+    stacked = list(dict.fromkeys([*ys, *factors]))
+    last, stacks = _run(
+        scan, scan.body.nodes, fixed=fixed, carried=first, sliced=sliced, stacked=stacked
+    )
+
+    whole = {}
+    for product in dict.fromkeys(each.product for each in sums):
+        operands = [(sliced | stacks)[x] for x in product.inputs]
+        contracted = tuple((0, *(axis + 1 for axis in axes)) for axes in Dot(product).contracted)
+        with as_if_at(product):
+            whole[product.outputs[0]] = Dot(product).apply(operands, contracted)
+    for carry, product, path, part in sums:
         term = (product, *path)[-1].outputs[part]
-        last[carried[at]] = totals[carried[at]] + replay(path, whole)[term]
+        last[carried[carry]] = totals[carry] + replay(path, whole)[term]
     return [*(last[value] for value in carried), *(stacks[value] for value in ys)]
-
-
-def _over_all_steps(product: Node, stacks: Sequence[Array]) -> Array:
-    summed, batch = product.params["dimension_numbers"]
-    numbers = (tuple((0, *(axis + 1 for axis in each)) for each in summed), batch)
-    params = {**product.params, "dimension_numbers": numbers}
-    return bind_node(replace(product, params=params), stacks)[0]

@@ -1,8 +1,10 @@
 """A large-vocabulary head and its loss, a few tokens at a time, so that no array has all logits."""
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -10,15 +12,15 @@ from jax.interpreters.ad import zeros_like_aval
 
 from tracer.ir.axes import bind_within, operand_axes, resized
 from tracer.ir.graph import Node, Value, has_fixed_sizes
-from tracer.ir.jaxprs import bind_node, typed_like
+from tracer.ir.jaxprs import bind_node
+from tracer.ir.ops import Dot
 from tracer.ir.sources import user_line
-from tracer.rewrites.editor import Arrays, Editor, graph_rule
-from tracer.rewrites.rule import Decline
+from tracer.rewrites.costs import Estimate, Range, is_irrelevant
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.rewriter import Arrays, Decline, Rewriter
+from tracer.rewrites.rule import CPU_ONLY, graph_rule
 from tracer.rewrites.site import Site
 
-_LEAST_LOGITS = 2**23
-_LEAST_WIDENING = 4  # classes for each feature
-_TOKENS = 256  # in a chunk; with far fewer, adding to the head's gradient would dominate
 _CHUNKS = range(2, 1025)
 _FEW_CHUNKS = 4  # fewer save little memory, so they are the last resort
 _MAX_DEPTH = 6  # of the small operations that follow a sum over the classes
@@ -27,7 +29,7 @@ Axes = list[int | None]
 
 
 @dataclass
-class _Plan:
+class _Chunking:
     """Each of `axes` is cut in `chunks` equal parts."""
 
     chunks: int
@@ -36,30 +38,37 @@ class _Plan:
     totals: list[Value] = field(default_factory=list)  # summed over the chunks
 
 
-def _cuts(node: Node) -> list[tuple[int, int]] | None:
+def _logit_count(product: Node, machine: Machine) -> Range:
+    return Range("there are {} logits", product.outputs[0].size, least=machine.least_logits)
+
+
+def _cuts(node: Node, machine: Machine) -> list[tuple[int, int]] | None:
     """If `node` may be a head, the numbers of chunks and the axes to try, the best first."""
     if node.op != "dot_general" or not has_fixed_sizes((*node.inputs, *node.outputs)):
         return None
-    (summed, _), (batch, _) = node.params["dimension_numbers"]
-    (logits,), shape = node.outputs, node.outputs[0].shape
-    if batch or len(summed) != 1 or len(shape) < 2 or logits.size < _LEAST_LOGITS:
+    product, (logits,), shape = Dot(node), node.outputs, node.outputs[0].shape
+    is_plain = product.contracted_rank == 1 and not product.batch_rank and len(shape) >= 2
+    if not (is_plain and logits.is_inexact) or is_irrelevant(
+        [_logit_count(node, machine)], machine
+    ):
         return None
+
     # The weights are on the right in flax, and on the left in equinox.
     sides = zip(node.inputs, (0, len(shape) - 1), strict=True)
-    least = _LEAST_WIDENING * node.inputs[0].shape[summed[0]]
+    least, ideal = machine.least_classes_per_feature * product.depth, machine.tokens_per_chunk
     tokens = {
         classes: logits.size // shape[classes]
         for weights, classes in sides
-        if len(weights.shape) == 2 and least <= shape[classes] <= logits.size // (2 * _TOKENS)
+        if len(weights.shape) == 2 and least <= shape[classes] <= logits.size // (2 * ideal)
     }
     cuts = [
-        (n < _FEW_CHUNKS, abs(math.log(count / n / _TOKENS)), n, axis)
+        (n < _FEW_CHUNKS, abs(math.log(count / n / ideal)), n, axis)
         for classes, count in tokens.items()
         for axis, length in enumerate(shape)
         for n in _CHUNKS
-        if axis != classes and length % n == 0 and count // n >= _TOKENS // 4
+        if axis != classes and length % n == 0 and count // n >= ideal // 4
     ]
-    return [each[2:] for each in sorted(cuts)] if tokens and logits.is_inexact else None
+    return [each[2:] for each in sorted(cuts)] if tokens else None
 
 
 def _read_along(node: Node, axis: int, chunks: int) -> Axes | None:
@@ -73,33 +82,33 @@ def _read_along(node: Node, axis: int, chunks: int) -> Axes | None:
     return [fits[0]] if fits else None
 
 
-def _summed_along(node: Node, plan: _Plan) -> Axes | None:
+def _summed_along(node: Node, chunking: _Chunking) -> Axes | None:
     """The cut axes of the operands, if `node` adds up the chunks."""
-    known = [plan.axes.get(value) for value in node.inputs]
+    known = [chunking.axes.get(value) for value in node.inputs]
     if node.op == "reduce_sum":
         return known if known[0] in node.params["axes"] else None
-    pairs = (
-        zip(*node.params["dimension_numbers"][0], strict=True) if node.op == "dot_general" else ()
-    )
+    pairs = zip(*Dot(node).contracted, strict=True) if node.op == "dot_general" else ()
     fitting = (x for x in pairs if all(a in (None, b) for a, b in zip(known, x, strict=True)))
     return list(next(fitting, ())) or None
 
 
-def _agrees(node: Node, read: Axes, plan: _Plan) -> bool:
+def _agrees(node: Node, read: Axes, chunking: _Chunking) -> bool:
     """Whether those operands of `node` that are already cut are cut as it reads them."""
-    return all(plan.axes.get(x, axis) == axis for x, axis in zip(node.inputs, read, strict=True))
+    return all(
+        chunking.axes.get(x, axis) == axis for x, axis in zip(node.inputs, read, strict=True)
+    )
 
 
-def _followed(node: Node, plan: _Plan) -> tuple[int | None, Axes] | None:
+def _followed(node: Node, chunking: _Chunking) -> tuple[int | None, Axes] | None:
     if not (
         node.pure and len(node.outputs) == 1 and has_fixed_sizes((*node.inputs, *node.outputs))
     ):
         return None
     for axis, length in enumerate(node.outputs[0].shape):
-        read = None if length % plan.chunks else _read_along(node, axis, plan.chunks)
-        if read and _agrees(node, read, plan):
+        read = None if length % chunking.chunks else _read_along(node, axis, chunking.chunks)
+        if read and _agrees(node, read, chunking):
             return axis, read
-    return (None, read) if (read := _summed_along(node, plan)) else None
+    return (None, read) if (read := _summed_along(node, chunking)) else None
 
 
 def _as_large(product: Node, site: Site) -> list[Node]:
@@ -133,12 +142,12 @@ def _has_softmax(large: list[Node], site: Site) -> bool:
 class _Head:
     """`nodes` make or read a large array, or lie between two that do."""
 
-    def __init__(self, editor: Editor, large: list[Node]) -> None:
-        self.editor, self.product, self.site = editor, large[0], editor.site
+    def __init__(self, site: Site, large: list[Node]) -> None:
+        self.site, self.product, self.is_chunked = site, large[0], False
         self.large = {node.outputs[0] for node in large}
         touching = {*large, *(x for value in self.large for x in self.site.readers.get(value, ()))}
-        places = [editor.position[node] for node in touching]
-        between = editor.graph.with_body(editor.graph.nodes[min(places) : max(places) + 1], ())
+        places = [site.position[node] for node in touching]
+        between = site.graph.with_body(site.graph.nodes[min(places) : max(places) + 1], ())
         reached, needed = between.reached_from(self.product.outputs), set[Value]()
         self.nodes: list[Node] = []
         self.awaited: list[Node] = []  # effects that would have to come before the first chunk
@@ -153,71 +162,85 @@ class _Head:
         self.nodes.reverse()
 
     def feeds(self, other: "_Head") -> bool:
-        reached = self.editor.graph.reached_from(self.product.outputs)
+        reached = self.site.graph.reached_from(self.product.outputs)
         return any(not reached.isdisjoint(node.inputs) for node in other.nodes)
 
-    def chunk(self, cuts: list[tuple[int, int]], done: list["_Head"]) -> None:
-        if not self.large.isdisjoint(self.editor.graph.outputs):
+    def divide(self, cuts: list[tuple[int, int]], done: list["_Head"]) -> _Chunking:
+        """The first of `cuts` that works, beside the heads that are `done`. It may decline."""
+        if not self.large.isdisjoint(self.site.graph.outputs):
             raise Decline("the function returns an array as large as the logits")
-        for node in self.awaited:
-            raise Decline(f"the effect at {user_line([node.source])} must keep its place")
+        if self.awaited:
+            raise Decline(
+                f"the effect at {user_line([self.awaited[0].source])} must keep its place"
+            )
         if any(self.feeds(x) for x in done) and any(x.feeds(self) for x in done):
             raise Decline("it and another head each need the other's loss")
         refusals = []
         for chunks, axis in cuts:
             try:
-                plan = self._plan(chunks, axis)
-                self._require_gain(plan)
+                chunking = self._chunking(chunks, axis)
+                self._require_less_memory(chunking)
             except Decline as refusal:
                 refusals.append(refusal)
             else:
-                return self._emit(plan)
+                return chunking
         raise refusals[0] if refusals else Decline("the tokens do not divide into equal chunks")
 
-    def _require_gain(self, plan: _Plan) -> None:
+    def _require_less_memory(self, chunking: _Chunking) -> None:
         logits = self.product.outputs[0].size
-        if sum(value.size for value in plan.totals) > logits - logits // plan.chunks:
+        if sum(value.size for value in chunking.totals) > logits - logits // chunking.chunks:
             raise Decline("adding up the head's gradient would take more memory than the logits")
-        taken_in = plan.steps.keys() - self.nodes
+        taken_in = chunking.steps.keys() - self.nodes
         if any(node.op == "dot_general" for node in taken_in):
-            made = (node.outputs[0] for node in plan.steps if node in taken_in)
-            if any(_is_like(x, self.product) and self._is_needed_outside(x, plan) for x in made):
+            made = (node.outputs[0] for node in chunking.steps if node in taken_in)
+            if any(
+                _is_like(x, self.product) and self._is_needed_outside(x, chunking) for x in made
+            ):
                 raise Decline("another product as large as the logits would be computed twice")
 
-    def _is_needed_outside(self, value: Value, plan: _Plan) -> bool:
+    def _is_needed_outside(self, value: Value, chunking: _Chunking) -> bool:
         readers = self.site.readers.get(value, ())
-        return value in self.editor.graph.outputs or any(x not in plan.steps for x in readers)
+        return value in self.site.graph.outputs or any(x not in chunking.steps for x in readers)
 
-    def _plan(self, chunks: int, axis: int) -> _Plan:
-        plan = _Plan(chunks, {self.product.outputs[0]: axis})
-        plan.steps[self.product] = operand_axes(self.product, axis) or []
+    def _chunking(self, chunks: int, axis: int) -> _Chunking:
+        chunking = _Chunking(chunks, {self.product.outputs[0]: axis})
+        chunking.steps[self.product] = operand_axes(self.product, axis) or []
         for node in self.nodes[1:]:
-            found = None if any(x in plan.totals for x in node.inputs) else _followed(node, plan)
+            found = (
+                None
+                if any(x in chunking.totals for x in node.inputs)
+                else _followed(node, chunking)
+            )
             if found is None:
                 raise _needs_all_tokens(node)
             own, read = found
-            self._take_in(node, read, plan)
+            self._take_in(node, read, chunking)
             if own is None:
-                plan.totals.append(node.outputs[0])
+                chunking.totals.append(node.outputs[0])
             else:
-                plan.axes[node.outputs[0]] = own
-        return plan
+                chunking.axes[node.outputs[0]] = own
+        return chunking
 
-    def _take_in(self, node: Node, read: Axes, plan: _Plan) -> None:
+    def _take_in(self, node: Node, read: Axes, chunking: _Chunking) -> None:
         """Add `node`, after the large arrays that it reads, such as one-hot labels."""
         for value, axis in zip(node.inputs, read, strict=True):
             maker = self.site.producer(value)
             if maker and maker.op == "iota" and axis is None:
-                plan.steps.setdefault(maker, [])  # so that `pick_class` sees one-hot labels
-            if not maker or maker in plan.steps or axis is None or not self._follows_large(value):
+                chunking.steps.setdefault(maker, [])  # so that `pick_class` sees one-hot labels
+            if (
+                not maker
+                or maker in chunking.steps
+                or axis is None
+                or not self._follows_large(value)
+            ):
                 continue
-            inner = _read_along(maker, axis, plan.chunks) if len(maker.outputs) == 1 else None
-            if inner and _agrees(maker, inner, plan):
-                self._take_in(maker, inner, plan)
-                plan.axes[value] = axis
-        if not _agrees(node, read, plan):
+            inner = _read_along(maker, axis, chunking.chunks) if len(maker.outputs) == 1 else None
+            if inner and _agrees(maker, inner, chunking):
+                self._take_in(maker, inner, chunking)
+                chunking.axes[value] = axis
+        if not _agrees(node, read, chunking):
             raise _needs_all_tokens(node)
-        plan.steps[node] = read
+        chunking.steps[node] = read
 
     def _follows_large(self, value: Value) -> bool:
         """Whether `value` is large, or sums up something large, which would then be stored."""
@@ -230,57 +253,72 @@ class _Head:
             value = maker.inputs[-1]
         return False
 
-    def _emit(self, plan: _Plan) -> None:
+    def emit(self, chunking: _Chunking, rewriter: Rewriter) -> None:
         own = (node.outputs[0] for node in self.nodes)
-        stacked = [x for x in own if x in plan.axes and self._is_needed_outside(x, plan)]
-        reads, inside = [], set[Value]()
-        for node in plan.steps:
-            reads += [value for value in node.inputs if value not in inside]
-            inside.update(node.outputs)
-        made = self.editor.emit(self.product, partial(_in_chunks, plan, stacked), reads)
-        self.editor.replace([*stacked, *plan.totals], made)
+        stacked = [x for x in own if x in chunking.axes and self._is_needed_outside(x, chunking)]
+        build = partial(_in_chunks, chunking, stacked)
+        rewriter.replace([*stacked, *chunking.totals], self.product, build)
+        self.is_chunked = True
 
 
-@graph_rule
-def chunk_head(editor: Editor) -> None:
+class _Divided(NamedTuple):
+    head: _Head
+    chunking: _Chunking
+
+
+def _heads(site: Site) -> Iterator[_Divided | Decline]:
+    heads: list[_Head] = []
+    for node in site.graph.nodes:
+        cuts = _cuts(node, site.machine)
+        if cuts is None or not _has_softmax(large := _as_large(node, site), site):
+            continue
+        head, done = _Head(site, large), [each for each in heads if each.is_chunked]
+        if all(set(each.nodes).isdisjoint(head.nodes) for each in done):
+            heads.append(head)
+            site.visit(node)
+            try:
+                yield _Divided(head, head.divide(cuts, done))
+            except Decline as refusal:
+                yield refusal
+
+
+def _costs(found: _Divided, node: Node, machine: Machine) -> Iterator[Estimate]:
+    yield _logit_count(node, machine)
+
+
+@graph_rule(_heads, _costs, platforms=CPU_ONLY)
+def chunk_head(found: _Divided, rewriter: Rewriter) -> None:
     """A token's loss and gradient need only its own logits, and the rest are sums over tokens."""
-    done: list[_Head] = []
-    for node in editor.graph.nodes:
-        cuts = _cuts(node)
-        if cuts is not None and _has_softmax(large := _as_large(node, editor.site), editor.site):
-            head = _Head(editor, large)
-            is_free = all(set(each.nodes).isdisjoint(head.nodes) for each in done)
-            if is_free and editor.attempt(node, partial(head.chunk, cuts, done)):
-                done.append(head)
+    found.head.emit(found.chunking, rewriter)
 
 
-def _in_chunks(plan: _Plan, stacked: list[Value], arrays: Arrays) -> list[Array]:
+def _in_chunks(chunking: _Chunking, stacked: list[Value], arrays: Arrays) -> list[Array]:
     def step(totals: list[Array], number: Array) -> tuple[list[Array], list[Array]]:
         made: dict[Value, Array] = {}
 
         def read(value: Value, axis: int | None) -> Array:
             if value in made or axis is None:
-                return made[value] if value in made else arrays[value]
-            length = value.shape[axis] // plan.chunks
+                return made[value] if value in made else arrays.or_literal(value)
+            length = value.shape[axis] // chunking.chunks
             return lax.dynamic_slice_in_dim(arrays[value], number * length, length, axis)
 
-        for node, axes in plan.steps.items():
+        for node, axes in chunking.steps.items():
             (result,), operands = node.outputs, list(map(read, node.inputs, axes))
-            if (axis := plan.axes.get(result)) is None:
+            if (axis := chunking.axes.get(result)) is None:
                 (made[result],) = bind_node(node, operands)
             else:
-                shape = resized(result.shape, axis, result.shape[axis] // plan.chunks)
+                shape = resized(result.shape, axis, result.shape[axis] // chunking.chunks)
                 made[result] = bind_within(node, operands, shape)
-        pairs = zip(totals, plan.totals, strict=True)
+        pairs = zip(totals, chunking.totals, strict=True)
         totals = [total + made[value].astype(total.dtype) for total, value in pairs]
         return totals, [made[value] for value in stacked]
 
-    zeros = [_accumulator(x) for x in plan.totals]
-    totals, stacks = lax.scan(step, zeros, jnp.arange(plan.chunks))
+    zeros = [_accumulator(x) for x in chunking.totals]
+    totals, stacks = lax.scan(step, zeros, jnp.arange(chunking.chunks))
     pairs = zip(stacks, stacked, strict=True)
-    results = [jnp.moveaxis(stack, 0, plan.axes[x]).reshape(x.shape) for stack, x in pairs]
-    results += [total.astype(x.dtype) for total, x in zip(totals, plan.totals, strict=True)]
-    return list(map(typed_like, results, [*stacked, *plan.totals]))
+    results = [jnp.moveaxis(stack, 0, chunking.axes[x]).reshape(x.shape) for stack, x in pairs]
+    results += [total.astype(x.dtype) for total, x in zip(totals, chunking.totals, strict=True)]
+    return results
 
 
 def _accumulator(total: Value) -> Array:

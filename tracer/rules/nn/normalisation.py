@@ -1,18 +1,20 @@
 """The gradients of softmax, normalisation and cross-entropy, as `jax.grad` leaves them."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from jax import Array
 
-from tracer.ir.graph import Value, has_fixed_sizes
+from tracer.ir.graph import Node, Value, has_fixed_sizes
 from tracer.ir.ops import keeps_order
-from tracer.rewrites.costs import WIDE_FLOATS
+from tracer.rewrites.costs import Range, is_irrelevant
+from tracer.rewrites.machines import Machine
 from tracer.rewrites.patterns import match, matches, op, var
-from tracer.rewrites.rule import Decline, rewrite
+from tracer.rewrites.rewriter import Arrays, Decline
+from tracer.rewrites.rule import CPU_ONLY, node_rule
 from tracer.rewrites.site import Site
-
-_LEAST_ELEMENTS = 2**15
+from tracer.rules.accuracy import WIDE_FLOATS
 
 
 class RowSum(NamedTuple):
@@ -23,10 +25,15 @@ class RowSum(NamedTuple):
     scale: float
 
 
-def _is_large(site: Site) -> bool:
+def _is_worth_a_look(site: Site) -> bool:
     (result,) = site.node.outputs
-    is_wide = result.dtype.name in WIDE_FLOATS
-    return is_wide and has_fixed_sizes([result]) and result.size >= _LEAST_ELEMENTS
+    is_wide = result.dtype.name in WIDE_FLOATS and has_fixed_sizes([result])
+    return is_wide and not is_irrelevant(_sizes(None, site.node, site.machine), site.machine)
+
+
+def _sizes(found: object, node: Node, machine: Machine) -> Iterator[Range]:
+    size = node.outputs[0].size
+    yield Range("the gradient has {} elements", size, least=machine.least_fused_elements)
 
 
 def _row_sum(value: Value, site: Site) -> RowSum | None:
@@ -68,8 +75,15 @@ _TERMS = {
 }
 
 
-def _softmax_gradient(site: Site) -> tuple[Value, Value, Value, tuple[int, ...]] | None:
-    outer = _is_large(site) and next(matches(_QUOTIENT_GRADIENT, site.node, site, {}), None)
+class _SoftmaxGradient(NamedTuple):
+    cotangent: Value
+    exponentials: Value
+    total: Value
+    axes: tuple[int, ...]
+
+
+def _softmax_gradient(site: Site) -> _SoftmaxGradient | None:
+    outer = _is_worth_a_look(site) and next(matches(_QUOTIENT_GRADIENT, site.node, site, {}), None)
     if not outer or outer["back"].scale not in _TERMS:
         return None
     inner, axes = match(_TERMS[outer["back"].scale], outer["back"].terms, site), outer["back"].axes
@@ -78,18 +92,18 @@ def _softmax_gradient(site: Site) -> tuple[Value, Value, Value, tuple[int, ...]]
     total, shape = _row_sum(outer["total"], site), site.node.outputs[0].shape
     if total != RowSum(outer["e"], axes, 1) or outer["g"].shape != shape:
         return None
-    return outer["g"], outer["e"], outer["total"], axes
+    return _SoftmaxGradient(outer["g"], outer["e"], outer["total"], axes)
 
 
-@rewrite(op("mul").seen_as("found", _softmax_gradient), cpu_only=True)
-def softmax_gradient(found: tuple[Array, Array, Array, tuple[int, ...]]) -> Array:
+@node_rule("mul", _softmax_gradient, _sizes, partitionable=True, platforms=CPU_ONLY)
+def softmax_gradient(found: _SoftmaxGradient, node: Node, arrays: Arrays) -> Array:
     """With y = e / sum(e), the gradient is y * (g - sum(g * y)), so that e need not be kept.
 
     It reads y in place of e, which is less traffic only if y is kept anyway.
     """
-    g, e, total, axes = found
-    y = e / total
-    return y * (g - (g * y).sum(axes, keepdims=True))
+    g = arrays[found.cotangent]
+    y = arrays[found.exponentials] / arrays[found.total]
+    return y * (g - (g * y).sum(found.axes, keepdims=True))
 
 
 _CENTRED = op("sub", var("x"), var("mean", _row_sum))
@@ -111,9 +125,9 @@ def _is_normalised(x: Value, mean: RowSum, site: Site) -> bool:
     )
 
 
-def _recentred(site: Site) -> tuple[Value, bool] | None:
+def _recentred(site: Site) -> Value | None:
     """The g of g - mean(g), if it is a multiple of x - mean(x) in each row."""
-    if not _is_large(site):
+    if not _is_worth_a_look(site):
         return None
     for g, other in (site.node.inputs, site.node.inputs[::-1]):
         back = _row_sum(other, site)
@@ -121,14 +135,15 @@ def _recentred(site: Site) -> tuple[Value, bool] | None:
             scale = 1 / math.prod(g.shape[axis] for axis in back.axes)
             is_mean = back.scale == -scale and found["mean"] == RowSum(found["x"], back.axes, scale)
             if is_mean and set(found["kept"]).isdisjoint(back.axes):
-                return g, _is_normalised(found["x"], found["mean"], site)
+                if not _is_normalised(found["x"], found["mean"], site):
+                    raise Decline(
+                        "outside a normalisation, that mean corrects the rounding of the first"
+                    )
+                return g
     return None
 
 
-@rewrite(op("add_any").seen_as("found", _recentred))
-def variance_gradient(found: tuple[Array, bool]) -> Array:
+@node_rule("add_any", _recentred, _sizes, partitionable=True)
+def variance_gradient(g: Value, node: Node, arrays: Arrays) -> Array:
     """Deviations from a mean add up to zero, so a variance's gradient skips the mean."""
-    g, is_normalised = found
-    if not is_normalised:
-        raise Decline("outside a normalisation, that mean corrects the rounding of the first")
-    return g  # it only deletes a sum and its pass over g, so it pays on every platform
+    return arrays[g]  # it only deletes a sum and its pass over g, so it pays on every platform

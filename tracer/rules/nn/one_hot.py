@@ -1,32 +1,33 @@
 """Products with a one-hot array, as lookups and scatters."""
 
 import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from tracer.ir.graph import Node, Value, has_fixed_sizes
-from tracer.rewrites.costs import MOST_SUMMED, Work, require_gain, work_of_dot
-from tracer.rewrites.patterns import op
-from tracer.rewrites.rule import Decline, rewrite
+from tracer.ir.ops import Dot
+from tracer.rewrites.costs import Estimate, Gain, Work
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.rewriter import Arrays, Decline
+from tracer.rewrites.rule import node_rule
 from tracer.rewrites.site import Site
-
-_COST_PER_ELEMENT = 8  # of a row that is gathered or scattered, in elements of a plain pass
-_COST_PER_ID = 32
+from tracer.rules.accuracy import MOST_SUMMED
 
 
 class OneHot(NamedTuple):
     side: int  # which operand of the product it is
-    ids: Any  # transposed by `order`, it broadcasts to that operand
+    ids: Value  # transposed by `order`, it broadcasts to that operand
     order: tuple[int, ...]
     axis: int  # of the classes in that operand
 
-    def classes_in(self, shape: Sequence[int]) -> Array:
+    def classes_in(self, shape: Sequence[int], arrays: Arrays) -> Array:
         """The class of each row of that operand; for a row of zeros, the number of classes."""
-        ids = self.ids.transpose(self.order) if self.ids.ndim else self.ids
+        ids = arrays[self.ids]
+        ids = ids.transpose(self.order) if ids.ndim else ids
         ids = jnp.broadcast_to(ids, (*shape[: self.axis], 1, *shape[self.axis + 1 :]))
         inside = (ids >= 0) & (ids <= np.asarray(shape[self.axis] - 1, ids.dtype))
         return jnp.where(inside, ids.astype(np.int32), shape[self.axis])
@@ -62,38 +63,54 @@ def one_hot_operand(node: Node, site: Site) -> OneHot | None:
     return None
 
 
-_PRODUCT = op("dot_general").seen_as("hot", lambda site: one_hot_operand(site.node, site))
+class _Product(NamedTuple):
+    hot: OneHot
+    looks_up: bool  # whether it sums over the classes, or else over the ids
+    id_count: int
 
 
-@rewrite(_PRODUCT, partitionable=False)
-def one_hot_product(hot: OneHot, operands: Sequence[Array], site: Site) -> Array:
+def _one_hot_product(site: Site) -> _Product | None:
+    if (hot := one_hot_operand(site.node, site)) is None:
+        return None
+    product, (result,) = Dot(site.node), site.node.outputs
+    shape, other = site.node.inputs[hot.side].shape, site.node.inputs[1 - hot.side]
+    summed = set(product.contracted[hot.side])
+    looks_up, adds_up = summed == {hot.axis}, summed == set(range(len(shape))) - {hot.axis}
+    if product.batch_rank or not (looks_up or adds_up):
+        raise Decline("the product sums neither over the classes alone nor over all the ids")
+    if result.dtype == bool or not np.can_cast(other.dtype, result.dtype):
+        raise Decline(f"the product turns {other.dtype} into {result.dtype}")
+    count = math.prod(shape) // shape[hot.axis]
+    if not looks_up and result.is_inexact and count > MOST_SUMMED:
+        raise Decline(f"adding {count} rows in sequence would be less accurate")
+    return _Product(hot, looks_up, count)
+
+
+def _costs(found: _Product, node: Node, machine: Machine) -> Iterator[Estimate]:
+    (result,) = node.outputs
+    rows = result if found.looks_up else node.inputs[1 - found.hot.side]
+    moved = machine.one_hot_element * rows.size + machine.one_hot_id * found.id_count
+    yield Gain(Work.of_dot(node), Work(0, moved + result.size))
+
+
+@node_rule("dot_general", _one_hot_product, _costs)
+def one_hot_product(found: _Product, node: Node, arrays: Arrays) -> Array:
     """Summed over its classes, a one-hot array picks rows. Summed over its ids, it adds them up.
 
     An id that is out of range, or negative, equals no class: its row is zero, or is dropped.
     """
-    contracted, batch = site.node.params["dimension_numbers"]
-    (result,), shape, other = site.node.outputs, operands[hot.side].shape, operands[1 - hot.side]
-    own, theirs = list(contracted[hot.side]), list(contracted[1 - hot.side])
-    classes, looks_up = shape[hot.axis], own == [hot.axis]
-    if batch[0] or not (looks_up or {*own} == set(range(len(shape))) - {hot.axis}):
-        raise Decline("the product sums neither over the classes alone nor over all the ids")
-    if result.dtype == bool or not np.can_cast(other.dtype, result.dtype):
-        raise Decline(f"the product turns {other.dtype} into {result.dtype}")
-    count = math.prod(shape) // classes
-    if not looks_up and result.is_inexact and count > MOST_SUMMED:
-        raise Decline(f"adding {count} rows in sequence would be less accurate")
-    moved = _COST_PER_ELEMENT * (result.size if looks_up else other.size) + _COST_PER_ID * count
-    require_gain(work_of_dot(site.node), Work(0, moved + result.size), site)
-
-    ids = hot.classes_in(shape)
-    other = jnp.moveaxis(other, theirs, range(len(theirs)))
-    if looks_up:
-        found = other.at[ids.squeeze(hot.axis)].get(mode="fill", fill_value=0)
+    hot, (result,) = found.hot, node.outputs
+    shape, contracted = node.inputs[hot.side].shape, Dot(node).contracted
+    own, theirs = contracted[hot.side], contracted[1 - hot.side]
+    ids = hot.classes_in(shape, arrays)
+    other = jnp.moveaxis(arrays[node.inputs[1 - hot.side]], theirs, range(len(theirs)))
+    if found.looks_up:
+        rows = other.at[ids.squeeze(hot.axis)].get(mode="fill", fill_value=0)
     else:
         is_narrow = result.is_inexact and result.dtype.itemsize < 4
-        rows = other.astype(np.float32 if is_narrow else result.dtype)
-        zeros = lax.full((classes, *rows.shape[len(own) :]), 0, rows.dtype)
-        found = zeros.at[ids.transpose(*own, hot.axis)[..., 0]].add(rows, mode="drop")
+        terms = other.astype(np.float32 if is_narrow else result.dtype)
+        zeros = lax.full((shape[hot.axis], *terms.shape[len(own) :]), 0, terms.dtype)
+        rows = zeros.at[ids.transpose(*own, hot.axis)[..., 0]].add(terms, mode="drop")
     leading = len(shape) - len(own)
-    found = jnp.moveaxis(found, range(leading), range(-leading, 0)) if hot.side else found
-    return found.astype(result.dtype)
+    rows = jnp.moveaxis(rows, range(leading), range(-leading, 0)) if hot.side else rows
+    return rows.astype(result.dtype)

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 
 from tracer.ir.graph import Node, Value
-from tracer.ir.ops import ELEMENTWISE, SUMS
+from tracer.ir.ops import COPIES, ELEMENTWISE, IDEMPOTENT_REDUCTIONS, REARRANGEMENTS, SUMS
 from tracer.rewrites.site import Site
 
 # One number, the same as some other value holds there, or None if nothing simple can be said.
-Background = np.generic | Value | None
+Fill = np.generic | Value | None
 
 _RENAMED = {
     **{"add_any": "add", "sub": "subtract", "mul": "multiply", "div": "divide", "neg": "negative"},
@@ -26,12 +26,13 @@ _ON_NUMBERS: Mapping[str, Callable[..., Any]] = {
     **{name: getattr(np, _RENAMED.get(name, name)) for name in (*_RENAMED, *_SAME_NAME)},
     "clamp": lambda low, x, high: np.minimum(np.maximum(x, low), high),
 }
-_KEEP_ANY = {"broadcast_in_dim", "reshape", "squeeze", "transpose", "stop_gradient"}
-_KEEP_ANY |= {"reduce_max", "reduce_min", "reduce_or", "reduce_and", "convert_element_type"}
+_KEEP_ANY = (
+    REARRANGEMENTS | COPIES | IDEMPOTENT_REDUCTIONS | {"stop_gradient", "convert_element_type"}
+)
 _KEEP_ZERO = {"reduce_sum", "round", "erf"}
 
 
-def uniform(value: Value, site: Site, depth: int = 2) -> Background:
+def uniform(value: Value, site: Site, depth: int = 2) -> Fill:
     """The number that fills `value`, or else `value`."""
     if (number := site.constant(value)) is not None:
         return _number_in(number, value)
@@ -39,7 +40,7 @@ def uniform(value: Value, site: Site, depth: int = 2) -> Background:
     if depth and node and node.op in ELEMENTWISE:
         operands = [uniform(each, site, depth - 1) for each in node.inputs]
         if all(isinstance(each, np.generic) for each in operands):
-            found = background_of(node, operands, site)
+            found = fill_of(node, operands, site)
             return value if found is None else found
     return value
 
@@ -48,11 +49,11 @@ def _number_in(number: Any, value: Value) -> Any:
     return np.asarray(number).astype(value.dtype)[()]
 
 
-def is_zero(background: Background) -> bool:
-    return isinstance(background, np.generic) and bool(background == 0)
+def is_zero(fill: Fill) -> bool:
+    return isinstance(fill, np.generic) and bool(fill == 0)
 
 
-def background_of(node: Node, operands: Sequence[Background], site: Site) -> Background:
+def fill_of(node: Node, operands: Sequence[Fill], site: Site) -> Fill:
     """Of the result of `node`, which works on each row alone."""
     (result,), zeros = node.outputs, list(map(is_zero, operands))
     found: Any = None

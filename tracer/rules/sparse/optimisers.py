@@ -1,6 +1,7 @@
 """Sparse optimisers: whatever is done to the gradient of a lookup, done on the used rows alone."""
 
-from functools import partial
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -8,98 +9,111 @@ from jax import Array, lax
 
 from tracer.ir import compat
 from tracer.ir.axes import bind_within, operand_axes, resized
-from tracer.ir.graph import Node, Value, has_fixed_sizes
-from tracer.ir.jaxprs import bind_node, typed_like
+from tracer.ir.graph import Node, Value
+from tracer.ir.jaxprs import bind_node
 from tracer.ir.ops import ELEMENTWISE, MATERIALISED, SUMS
 from tracer.ir.sources import user_line
-from tracer.rewrites.costs import doubt
-from tracer.rewrites.editor import Arrays, Editor, graph_rule
-from tracer.rewrites.rule import Decline
+from tracer.rewrites.costs import Estimate, Limit, Loss
+from tracer.rewrites.machines import Machine
+from tracer.rewrites.rewriter import Arrays, Decline, Rewriter
+from tracer.rewrites.rule import CPU_ONLY, graph_rule
 from tracer.rewrites.site import Site
-from tracer.rules.sparse import sparsity
-from tracer.rules.sparse.analysis import Family, find_families
-from tracer.rules.sparse.rows import Rows, distinct, place_among
+from tracer.rules.sparse.analysis import Sparsity, table_size
+from tracer.rules.sparse.components import Component, find_components
+from tracer.rules.sparse.rows import Rows, blocks_of, distinct, place_among, written
+from tracer.rules.sparse.updates import IN_PLACE, not_donated
 
-_LEAST_ROWS_PER_ID = 8
-_LEAST_ELEMENTS = 2**17
+_TOO_MANY = "{} ids into {} rows cost more than passes over the table"
 _MAX_DEPTH = 16  # of the dense operations that are redone on rows
 
 
-@graph_rule
-def sparse_optimiser(editor: Editor) -> None:
+class _Optimiser(NamedTuple):
+    component: Component
+    copied: str | None  # why an updated array needs a new buffer, if one does
+
+
+def _optimisers(site: Site) -> Iterator[_Optimiser | Decline]:
+    for component in find_components(site):
+        if component.patched and not _is_plain_descent(component, site):
+            site.visit(component.writes[0])
+            yield _obstacle(component, site) or _Optimiser(component, _why_copied(component, site))
+
+
+def _obstacle(component: Component, site: Site) -> Decline | None:
+    if component.dense:
+        line = user_line([component.dense[-1].source])
+        return Decline(f"the dense array made at {line} is needed whole")
+    first_result = min(site.position[node] for node in (*component.patched, *component.totals))
+    if site.position[component.writes[-1]] > first_result:
+        return Decline("the table is updated before all of its gradient is known")
+    ids, rows = _ids_and_rows(component)
+    if ids >= rows:  # the totals take for granted that some row is idle
+        return Decline(_TOO_MANY.format(ids, rows))
+    return None
+
+
+def _why_copied(component: Component, site: Site) -> str | None:
+    for node in component.patched:
+        base = component.base(node)
+        maker = site.producer(base)
+        if not site.scope.owns(base):
+            return not_donated(site)
+        is_stored = maker is None or maker in component.patched or maker.op in MATERIALISED
+        if not (is_stored or node.outputs[0] in site.graph.outputs):
+            return f"the sum at {user_line([node.source])} would have to be stored"
+    return None
+
+
+def _ids_and_rows(component: Component) -> tuple[int, int]:
+    (table,) = component.writes[0].outputs
+    rows = table.shape[component.members[table].axis]
+    return sum(written(x).size * rows // x.outputs[0].size for x in component.writes), rows
+
+
+def _costs(found: _Optimiser, node: Node, machine: Machine) -> Iterator[Estimate]:
+    tables = (write.outputs[0] for write in found.component.writes)
+    yield table_size(max(tables, key=lambda each: each.size), machine)
+    if found.copied:
+        yield Loss(found.copied)
+    ids, rows = _ids_and_rows(found.component)
+    yield Limit(ids * machine.least_rows_per_id, rows, _TOO_MANY.format(ids, rows))
+
+
+@graph_rule(_optimisers, _costs, platforms=CPU_ONLY, xla_hints=IN_PLACE)
+def sparse_optimiser(found: _Optimiser, rewriter: Rewriter) -> None:
     """Where f(0) = 0, f of a gradient is zero in its idle rows, and a table plus that is itself."""
-    if all(node.op != "scatter-add" or _row_axis(node) is None for node in editor.graph.nodes):
-        return
-    for family in find_families(editor.graph, editor.site, _row_axis):
-        if family.patched and not _is_plain_descent(family, editor.site):
-            editor.attempt(family.writes[0], partial(_update_rows, family, editor))
+    component = found.component
+    feeders = _cheap_feeders(component, rewriter.site)
+
+    def build(arrays: Arrays) -> list[Array]:
+        used = _UsedRows(component, feeders, arrays)
+        return [
+            *(used.whole[node] for node in component.patched),
+            *map(used.total, component.totals),
+        ]
+
+    results = [node.outputs[0] for node in (*component.patched, *component.totals)]
+    rewriter.replace(results, component.writes[0], build)
 
 
-def _row_axis(write: Node) -> int | None:
-    (table,) = write.outputs
-    if not has_fixed_sizes((*write.inputs, table)) or table.size < _LEAST_ELEMENTS:
-        return None
-    cut = [axis for axis, n in enumerate(sparsity.block_shape(write)) if n != table.shape[axis]]
-    return cut[0] if len(cut) == 1 and table.is_inexact and table.shape[cut[0]] < 2**31 else None
-
-
-def _is_plain_descent(family: Family, site: Site) -> bool:
+def _is_plain_descent(component: Component, site: Site) -> bool:
     """Whether the gradient is only scaled and added up, which is `sparse_update`'s to judge."""
-    return all(node.op in SUMS for node in family.patched) and all(
-        sparsity.is_sparse(node.outputs[0], site)
+    linear = Sparsity.before(site).linear
+    return all(node.op in SUMS for node in component.patched) and all(
+        node.outputs[0] in linear
         and site.uses(node.outputs[0]) == 1
-        and all(family.is_sparse(x) for x in node.inputs if x in family.members)
-        for node in family.nodes
-        if family.is_sparse(node.outputs[0])
+        and all(component.is_sparse(x) for x in node.inputs if x in component.members)
+        for node in component.nodes
+        if component.is_sparse(node.outputs[0])
     )
 
 
-def _update_rows(family: Family, editor: Editor) -> None:
-    _require_gain(family, editor)
-    results, feeders = [*family.patched, *family.totals], _cheap_feeders(family, editor.site)
-    reads = [value for node in (*family.nodes, *feeders.values()) for value in node.inputs]
-    reads += map(family.base, family.patched)
-
-    def build(arrays: Arrays) -> list[Array]:
-        used = _UsedRows(family, feeders, arrays)
-        made = [*(used.whole[node] for node in family.patched), *map(used.total, family.totals)]
-        return [typed_like(x, node.outputs[0]) for x, node in zip(made, results, strict=True)]
-
-    made = editor.emit(family.writes[0], build, reads)
-    editor.replace([node.outputs[0] for node in results], made)
-
-
-def _require_gain(family: Family, editor: Editor) -> None:
-    site, position = editor.site, editor.position
-    if family.dense:
-        line = user_line([family.dense[-1].source])
-        raise Decline(f"the dense array made at {line} is needed whole")
-    if position[family.writes[-1]] > min(position[x] for x in (*family.patched, *family.totals)):
-        raise Decline("the table is updated before all of its gradient is known")
-    (table,) = family.writes[0].outputs
-    count = table.shape[family.members[table].axis]
-    ids = sum(sparsity.elements_written(x) * count // x.outputs[0].size for x in family.writes)
-    too_many = f"{ids} ids into {count} rows cost more than passes over the table"
-    if ids >= count:  # and the totals take for granted that some row is idle
-        raise Decline(too_many)
-    for node in family.patched:
-        base = family.base(node)
-        maker = site.producer(base)
-        if not site.scope.owns(base):
-            raise Decline(sparsity.copy_reason(site))
-        is_stored = maker is None or maker in family.patched or maker.op in MATERIALISED
-        if not (is_stored or node.outputs[0] in editor.graph.outputs):
-            raise Decline(f"the sum at {user_line([node.source])} would have to be stored")
-    if ids * _LEAST_ROWS_PER_ID > count:
-        doubt(site, too_many)
-
-
-def _cheap_feeders(family: Family, site: Site) -> dict[Value, Node]:
-    """The dense work that feeds the family and is cheaper to redo on rows than to store."""
+def _cheap_feeders(component: Component, site: Site) -> dict[Value, Node]:
+    """The dense work that feeds the component and is cheaper to redo on rows than to store."""
     found: dict[Value, Node] = {}
-    fringe = [node for node in family.nodes if node.op != "scatter-add"]
+    fringe = [node for node in component.nodes if node.op != "scatter-add"]
     for _ in range(_MAX_DEPTH):
-        read = (x for node in fringe for x in node.inputs if x.shape and x not in family.members)
+        read = (x for node in fringe for x in node.inputs if x.shape and x not in component.members)
         makers = {x: site.producer(x) for x in read if x not in found}
         cheap = {x: node for x, node in makers.items() if node and _is_cheap(node)}
         found.update(cheap)
@@ -112,42 +126,43 @@ def _is_cheap(node: Node) -> bool:
 
 
 class _UsedRows:
-    """Runs a family on the rows that its ids name, each row once."""
+    """Runs a component on the rows that its ids name, each row once."""
 
-    def __init__(self, family: Family, feeders: dict[Value, Node], arrays: Arrays) -> None:
-        self.family, self.feeders, self.arrays = family, feeders, arrays
+    def __init__(self, component: Component, feeders: dict[Value, Node], arrays: Arrays) -> None:
+        self.component, self.feeders, self.arrays = component, feeders, arrays
         self.rows: dict[tuple[Value, int], Array] = {}
         self.whole: dict[Node, Array] = {}
-        written = {node: self._written(node) for node in family.writes}
-        self.count = written[family.writes[0]].count
+        added = {node: self._written(node) for node in component.writes}
+        self.count = added[component.writes[0]].count
         # One id is always out of range, so that an idle row takes part in each total.
-        parts = [*(each.ids for each in written.values()), jnp.full(1, self.count, np.int32)]
+        parts = [*(each.ids for each in added.values()), jnp.full(1, self.count, np.int32)]
         ordered, self.ids = distinct(parts, self.count)
-        for node in family.nodes:
-            (value,), axis = node.outputs, family.members[node.outputs[0]].axis
-            if node in written:
+        for node in component.nodes:
+            (value,), axis = node.outputs, component.members[node.outputs[0]].axis
+            if node in added:
                 start = jnp.moveaxis(self._rows_of(node.inputs[0], axis), axis, 0)
-                total = start.at[place_among(ordered, written[node].ids)].add(written[node].values)
+                total = start.at[place_among(ordered, added[node].ids)].add(added[node].values)
                 self.rows[value, axis] = jnp.moveaxis(total, 0, axis)
             else:
                 self.rows[value, axis] = self._run(node, axis)
-            if node in family.patched:
+            if node in component.patched:
                 self._patch(node, axis)
 
     def total(self, node: Node) -> Array:
-        member = self.family.members[node.inputs[0]]
+        member = self.component.members[node.inputs[0]]
         rows = self.rows[node.inputs[0], member.axis]
         is_used = lax.broadcast_in_dim(self.ids < self.count, rows.shape, (member.axis,))
-        return bind_node(node, [jnp.where(is_used, rows, np.asarray(member.background))])[0]
+        return bind_node(node, [jnp.where(is_used, rows, np.asarray(member.fill))])[0]
 
     def _written(self, write: Node) -> Rows:
-        windows = sparsity.windows_of(write, [self.arrays[value] for value in write.inputs])
         (value,) = write.outputs
-        return Rows.of(windows, value.shape, (self.family.members[value].axis,))
+        return Rows.of(
+            blocks_of(write, self.arrays), value.shape, (self.component.members[value].axis,)
+        )
 
     def _rows_of(self, value: Value, axis: int | None) -> Array:
         if axis is None:
-            return self.arrays[value]
+            return self.arrays.or_literal(value)
         if (value, axis) not in self.rows:
             node = self.feeders.get(value)
             self.rows[value, axis] = (
@@ -163,9 +178,9 @@ class _UsedRows:
         return bind_within(node, operands, resized(node.outputs[0].shape, axis, self.ids.size))
 
     def _patch(self, node: Node, axis: int) -> None:
-        (value,), base = node.outputs, self.arrays[self.family.base(node)]
+        (value,), base = node.outputs, self.arrays[self.component.base(node)]
         place = (*[slice(None)] * axis, self.ids)
-        terms = [x for x in node.inputs if self.family.is_sparse(x) and x.shape == value.shape]
+        terms = [x for x in node.inputs if self.component.is_sparse(x) and x.shape == value.shape]
         if value.dtype == jnp.bfloat16 and compat.WIDENS_BFLOAT16:
             old, new = (x.view(np.uint16) for x in (base, self.rows[value, axis]))
             self.whole[node] = old.at[place].set(new, mode="drop").view(value.dtype)

@@ -10,8 +10,13 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from tracer.ir.axes import clamp
+from tracer.ir.graph import Node, Value
+from tracer.ir.ops import Scatter
+from tracer.rewrites.rewriter import Arrays
 
-class Windows(NamedTuple):
+
+class Blocks(NamedTuple):
     """Blocks to be added into an array, in the one form that every kind of scatter fits."""
 
     starts: Sequence[jax.Array | int]  # per axis of the array; each broadcasts to the batch
@@ -20,17 +25,10 @@ class Windows(NamedTuple):
     disjoint: bool
 
 
-def scatter_windows(
-    shape: Sequence[int],
-    indices: jax.Array,
-    updates: jax.Array,
-    numbers: lax.ScatterDimensionNumbers,
-    mode: lax.GatherScatterMode,
-) -> Windows:
+def _scattered_blocks(scatter: Scatter, indices: jax.Array, updates: jax.Array) -> Blocks:
     """A block that would cross an edge is moved inside under CLIP, and dropped otherwise."""
-    batch = indices.shape[:-1]
-    size_of = dict(zip(window_axes(len(shape), numbers), numbers.update_window_dims, strict=True))
-    block = [updates.shape[size_of[axis]] if axis in size_of else 1 for axis in range(len(shape))]
+    shape, numbers = scatter.operand.shape, scatter.numbers
+    batch, block = scatter.batch_shape, scatter.block_shape
     last = range(len(batch), updates.ndim)
     blocks = jnp.moveaxis(updates, numbers.update_window_dims, last).reshape(*batch, *block)
 
@@ -39,27 +37,32 @@ def scatter_windows(
     for component, axis in enumerate(numbers.scatter_dims_to_operand_dims):
         index = indices[..., component]
         starts[axis] = inside = clamp(index, shape[axis] - block[axis])
-        if mode != lax.GatherScatterMode.CLIP:
+        if scatter.node.params["mode"] != lax.GatherScatterMode.CLIP:
             valid &= inside.astype(index.dtype) == index
-    paired = dict(
-        zip(numbers.scatter_indices_batching_dims, numbers.operand_batching_dims, strict=True)
-    )
+    paired = scatter.batching_axes
     for batch_axis, axis in paired.items():
         starts[axis] = lax.broadcasted_iota(np.int32, batch, batch_axis)
     disjoint = all(size == 1 or axis in paired for axis, size in enumerate(batch))
-    return Windows(starts, valid, blocks, disjoint)
+    return Blocks(starts, valid, blocks, disjoint)
 
 
-def window_axes(rank: int, numbers: lax.ScatterDimensionNumbers) -> list[int]:
-    """The axes of a scatter's operand that its updates have an axis for."""
-    absent = {*numbers.inserted_window_dims, *numbers.operand_batching_dims}
-    return [axis for axis in range(rank) if axis not in absent]
+def written(write: Node) -> Value:
+    """The operand that holds the blocks of a write."""
+    return write.inputs[{"pad": 0, "dynamic_update_slice": 1, "scatter-add": 2}[write.op]]
 
 
-def clamp(index: jax.Array, highest: int) -> jax.Array:
-    """`index`, of any integer type, held within 0 and `highest`, as int32."""
-    bounds = np.array([0, min(highest, np.iinfo(index.dtype).max)], index.dtype)
-    return lax.clamp(bounds[0], index, bounds[1]).astype(np.int32)
+def block_shape(write: Node) -> tuple[int, ...]:
+    return Scatter(write).block_shape if write.op == "scatter-add" else written(write).shape
+
+
+def blocks_of(write: Node, arrays: Arrays) -> Blocks:
+    blocks = arrays[written(write)]
+    if write.op == "scatter-add":
+        return _scattered_blocks(Scatter(write), arrays[write.inputs[1]], blocks)
+    if write.op == "pad":
+        return Blocks([low for low, _, _ in write.params["padding_config"]], True, blocks, True)
+    room = [size - taken for size, taken in zip(write.outputs[0].shape, blocks.shape, strict=True)]
+    return Blocks(list(map(clamp, arrays.of(write.inputs[2:]), room)), True, blocks, True)
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,9 @@ class Rows:
     distinct: bool
 
     @staticmethod
-    def of(windows: Windows, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Rows":
+    def of(placed: Blocks, shape: tuple[int, ...], axes: tuple[int, ...]) -> "Rows":
         """Cut blocks into rows. They must be whole along every axis but `axes`."""
-        blocks = windows.blocks
+        blocks = placed.blocks
         rank = blocks.ndim - len(shape)
         blocks = jnp.moveaxis(blocks, [rank + axis for axis in axes], range(rank, rank + len(axes)))
         grid = blocks.shape[: rank + len(axes)]
@@ -90,10 +93,10 @@ class Rows:
         ids = jnp.zeros(grid, np.int32)
         for place, axis in enumerate(axes):
             within = lax.broadcasted_iota(np.int32, grid, rank + place)
-            ids = ids * shape[axis] + per_row(windows.starts[axis]).astype(np.int32) + within
-        ids = jnp.where(per_row(windows.valid), ids, math.prod(shape[axis] for axis in axes))
+            ids = ids * shape[axis] + per_row(placed.starts[axis]).astype(np.int32) + within
+        ids = jnp.where(per_row(placed.valid), ids, math.prod(shape[axis] for axis in axes))
         values = blocks.reshape(ids.size, *blocks.shape[len(grid) :])
-        return Rows(shape, axes, ids.ravel(), values, windows.disjoint)
+        return Rows(shape, axes, ids.ravel(), values, placed.disjoint)
 
     @staticmethod
     def sum(parts: Sequence["Rows"]) -> "Rows":
@@ -118,6 +121,9 @@ class Rows:
 
     def holding(self, values: jax.Array) -> "Rows":
         return replace(self, values=values)
+
+    def negated(self) -> "Rows":
+        return self.holding(lax.neg(self.values))
 
     def select_from(self, dense: jax.Array) -> jax.Array:
         """What meets these rows of an array that broadcasts to `shape`."""

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from jax import Array, lax
 
-from tracer.ir.graph import Node, Value
+from tracer.ir.graph import Node
 from tracer.ir.ops import joined_axis
 
 
@@ -29,14 +29,10 @@ class Piece(NamedTuple):
         return lax.slice_in_dim(flat, self.start, self.stop, axis=1).reshape(shape)
 
 
-def is_fixed(value: Value) -> bool:
-    return value.is_array and all(isinstance(n, int) for n in value.shape)
-
-
 def pieces_of(node: Node) -> list[Piece] | None:
     """The results of one of `CUTS`, if it cuts one axis."""
     (whole,), params = node.inputs, node.params
-    if not all(map(is_fixed, (whole, *node.outputs))) or whole.size == 0:
+    if not all(value.is_static for value in (whole, *node.outputs)) or whole.size == 0:
         return None
     if node.op == "slice":
         axes = [a for a, n in enumerate(node.outputs[0].shape) if n != whole.shape[a]]
@@ -55,7 +51,7 @@ def pieces_of(node: Node) -> list[Piece] | None:
 
 def joined(node: Node, pieces: Sequence[Piece | None]) -> Piece | None:
     """The result of one of `JOINS`, if its operands are these pieces and they are neighbours."""
-    if not is_fixed(node.outputs[0]):
+    if not node.outputs[0].is_static:
         return None
     filled = [piece for piece, value in zip(pieces, node.inputs, strict=True) if value.size]
     found = filled[0] if filled else None

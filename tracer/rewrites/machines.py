@@ -1,0 +1,102 @@
+"""What each platform costs. Every measured constant that decides whether a rule pays is here.
+
+Times are in units of one element that a plain pass over memory reads or writes.
+"""
+
+from dataclasses import dataclass, replace
+
+from tracer.ir import compat
+
+
+@dataclass(frozen=True)
+class Machine:
+    """The defaults are measured on two cores of an x86 CPU, under XLA:CPU."""
+
+    is_measured: bool = True  # if not, a modelled gain counts only if it lowers work and traffic
+    ignores_costs: bool = False  # for testing: every rule fires wherever it is legal
+
+    products_per_element: float = 16  # multiplied and added while one element moves
+    least_saving: float = 2**15  # less is lost in the cost of a call
+    least_gain: float = 1.5  # the model of work and traffic is no more accurate than this
+    spare_bytes: int = 2**25  # of memory, that one firing of a rule may take
+    cache_bytes: int = 2**22
+    least_fused_elements: int = 2**15  # from which a pass over an array is worth improving
+
+    # Gathers and scatters.
+    gathered_element: float = 4
+    one_hot_element: float = 8  # of a row that is looked up or added in place of a product
+    one_hot_id: float = 32
+    least_classes: int = 64  # among which picking one beats multiplying all
+    least_class_elements: int = 2**16
+
+    # Updating rows of a table.
+    written_element: float = 2
+    strided_write_factor: float = 8  # each element of such a row costs a cache line
+    fused_update_factor: float = 8  # with no scatter in it, the dense update is one fusion
+    sorted_id_per_level: float = 16
+    update_in_a_loop: float = 2**16  # of the extra steps, where no call from Python dwarfs them
+    least_table_elements: int = 2**17
+    least_rows_per_id: float = 8
+
+    # The head of a large vocabulary.
+    least_logits: int = 2**23
+    least_classes_per_feature: float = 4
+    tokens_per_chunk: int = 256  # with far fewer, adding to the head's gradient would dominate
+
+    # Many branches of one array.
+    least_branches: int = 8
+    most_branch_elements: int = 4096  # beyond that, starting a kernel costs little beside its work
+    most_fused_branch_elements: int = 128  # where the branches are one kernel already
+
+    # Loops that Python unrolled. A scan copies what it keeps for a gradient. XLA schedules many
+    # unrolled products so slowly that this pays, and sooner for thin ones, whose gradients then
+    # leave the loop.
+    least_loop_nodes: int = 64
+    least_nodes_to_stack: int = 1500
+    least_thin_nodes_to_stack: int = 400
+    most_step_elements: int = 2**14  # with more, XLA's order and fusion gain more
+    most_fused_step_elements: int = 256
+    most_unread_elements: int = 2**18  # that a scan may stack for no reader
+
+    # Products in a scan.
+    least_scan_steps: int = 8
+    least_scan_weights: int = 2**14
+    least_thin_scan_weights: int = 64  # XLA makes one kernel of a loop with fewer
+    least_weights_per_stacked: float = 12
+    few_rows: range = range(2, 17)  # a product of one row is fused into its sum
+
+    # Sorting.
+    most_kept_of_sort: float = 1 / 4
+    least_sorted_elements: int = 2048
+
+    # Short axes.
+    longest_unrolled_axis: int = 8
+    least_unrolled_terms: int = 2**15
+    least_unrolled_batch_depth: int = 8 if compat.BATCHES_TINY_PRODUCTS else 0
+
+    # Cumulative sums.
+    least_cumsum_length: int = 64
+    least_cumsum_elements: int = 2**15
+
+    # Pooling.
+    most_pool_overlaps: float = 2
+    most_pool_passes: float = 4
+    least_large_windows: int = 256
+
+    # Convolutions. A group's width is its input channels times its output channels.
+    most_filter_taps: int = 32
+    least_signal_per_tap: float = 32
+    most_thin_inputs: int = 8
+    most_thin_terms: int = 81
+    most_thin_width: int = 64
+    most_thin_strided_width: int = 16  # where channels are not last, so terms read across the image
+    least_vectorised_groups: int = 8
+    most_unrolled_groups: int = 8
+    least_unrolled_width: int = 17
+    least_reordered_width: int = 9  # with fewer channels, XLA's scalar loop is as fast
+
+
+CPU = Machine()
+# Nothing is measured on an accelerator, so each borrows the CPU's figures and is trusted less.
+UNMEASURED = replace(CPU, is_measured=False)
+MACHINES = {"cpu": CPU, "cuda": UNMEASURED, "rocm": UNMEASURED, "tpu": UNMEASURED}

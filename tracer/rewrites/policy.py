@@ -1,0 +1,68 @@
+"""Whether a rule that matches may fire, and the record of what was decided."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from tracer.ir.sources import Line
+from tracer.rewrites.costs import UNMEASURED_HERE, Estimate, Objection, Verdict, objection_to
+from tracer.rewrites.rule import Rule
+from tracer.rewrites.site import Site
+
+
+@dataclass(frozen=True)
+class Decision:
+    """A rule matched. It fired, or it declined for `reason`."""
+
+    rule: str
+    line: Line
+    reason: str | None = None
+    doubtful: bool = False  # it declined only because the gain is not sure
+
+    @property
+    def source(self) -> str:
+        return f"{self.line.path}:{self.line.number}" if self.line.path else str(self.line)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Policy:
+    """What the user, the autotuner and `verify` say of rules, by their names."""
+
+    disabled: frozenset[str] = frozenset()
+    reports_disabled: bool = False  # whether to look where disabled rules would have matched
+    forced: frozenset[str] = frozenset()  # timed to pay where their gain is uncertain
+    slower: frozenset[str] = frozenset()  # timed not to pay
+    only: frozenset[tuple[str, Line]] | None = None  # for bisection: where each rule may fire
+
+    def objection(self, rule: Rule, estimates: Iterable[Estimate], site: Site) -> Objection | None:
+        """Why `rule` may not fire on a match at `site`, if there is a reason."""
+        is_forced = rule.name in self.forced
+        costly = objection_to(estimates, site.machine, is_forced)
+        if costly and costly.verdict is Verdict.IRRELEVANT:
+            return costly
+        if reason := self.prohibition(rule, site):
+            return Objection(Verdict.LOSES, reason)
+        is_at_home = rule.platforms is None or site.target.platform in rule.platforms
+        if costly or is_at_home or is_forced:
+            return costly
+        return Objection(Verdict.UNCERTAIN, UNMEASURED_HERE)
+
+    def prohibition(self, rule: Rule, site: Site) -> str | None:
+        """Why `rule` may not fire at `site`, whatever it would gain."""
+        if rule.name in self.disabled:
+            return "it is named in disable_rewrites"
+        if rule.name in self.slower:
+            return "autotune timed the program as faster without it"
+        if site.target.numerics == "strict" and not rule.exact:
+            return 'it can change floating-point results, and numerics="strict"'
+        if self.only is not None and (rule.name, site.line) not in self.only:
+            return "it is left out for bisection"
+        if site.scope.partitioned and not rule.partitionable:
+            return partitioned_reason(site)
+        return None
+
+
+def partitioned_reason(site: Site) -> str:
+    """Why a rule that could add traffic stays out."""
+    if site.target.outermost:
+        return "the program is split among devices, where it could add traffic"
+    return "an outer transformation may split the program among devices; put @compile outermost"
