@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import jax
+from jax import jit  # the real one, even after a user has replaced `jax.jit`
 from jax.extend.core import Primitive
 from jax.extend.mlir import ir, passmanager
 from jax.extend.mlir.dialects import sdy, stablehlo
@@ -58,7 +59,7 @@ def staged_with_layouts(
         abstract_argument(value, each if is_even(value, each) else each.update(spec=jax.P()))
         for value, each in zip(types, inputs, strict=True)
     )
-    return jax.jit(placed, keep_unused=True).trace(*arguments)
+    return jit(placed, keep_unused=True).trace(*arguments)
 
 
 def constrained(array: Any, sharding: Any) -> Any:

@@ -13,6 +13,7 @@ import pytest
 import tracer
 from benchmarks.comparisons import COMPARISONS
 from tests.fuzz import test_random_programs as fuzz
+from tests.support import fire_wherever_legal
 
 SEEDS = 20
 
@@ -26,7 +27,7 @@ def benchmark_programs(wanted):
 
 def random_programs(wanted):
     with pytest.MonkeyPatch.context() as patch:
-        fuzz.fire_at_any_size(patch)
+        fire_wherever_legal(patch)
         for family in fuzz.FAMILIES:
             for seed in range(SEEDS if wanted in family.__name__ else 0):
                 program = fuzz.Program(family, seed)

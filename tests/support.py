@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -12,6 +13,7 @@ from jax import lax
 
 import tracer
 from tracer import op, var
+from tracer.rewrites.machines import CPU, MACHINES
 
 ROOT = Path(__file__).parent.parent
 EFFORT = int(os.environ.get("EFFORT", 1))
@@ -20,6 +22,16 @@ EFFORT = int(os.environ.get("EFFORT", 1))
 def seeds(count):
     """Those of a property test. EFFORT=10 makes them ten times as many."""
     return range(count * EFFORT)
+
+
+def fire_wherever_legal(patch, **constants):
+    """Have every rule fire whatever it costs, so that small arrays can test it."""
+    machine = replace(CPU, ignores_costs=True, tokens_per_chunk=4, **constants)
+    patch.setitem(MACHINES, "cpu", machine)
+
+
+def with_constants(patch, **constants):
+    patch.setitem(MACHINES, "cpu", replace(CPU, **constants))
 
 
 def normal(*shape, seed=0, dtype=np.float32):
@@ -52,6 +64,18 @@ def fired(fn, /, *args, **kwargs):
 
 def reasons(fn, /, *args):
     return " | ".join(each.reason for each in tracer.explain(fn, *args).declined)
+
+
+def assert_reason(report, reason, rule=None):
+    """`reason` is part of why `rule`, or any rule, declined. None: it has nothing to say."""
+    given = [each.reason for each in report.declined if rule in (None, each.rule)]
+    assert reason != ""
+    assert given == [] if reason is None else any(reason in each for each in given), given
+
+
+def assert_declines(fn, /, *args, because):
+    assert fired(fn, *args) == []
+    assert_reason(tracer.explain(fn, *args), because)
 
 
 def assert_same(actual, expected, rtol=0.0):

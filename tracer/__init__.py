@@ -22,7 +22,7 @@ for _package, _mark in ((_lowering, "Unsuitable"), (_sharding, "SpmdConfig")):
 from sharding import SpmdConfig
 from sharding.config.startup import start_when_flags_are_parsed as _start_when_flags_are_parsed
 from tracer import gradients, optim
-from tracer.artifacts import ArtifactError, export, load
+from tracer.artifacts import ArtifactError, CustomCallWarning, export, load
 from tracer.compiler.pipeline import PassSkippedWarning
 from tracer.gradients.api import differentiable, grad, value_and_grad
 from tracer.gradients.checkers.checking import check_gradients
@@ -46,6 +46,7 @@ _start_when_flags_are_parsed()
 
 __all__ = [
     "ArtifactError",
+    "CustomCallWarning",
     "Decline",
     "PassSkippedWarning",
     "RecompilationWarning",

@@ -3,7 +3,6 @@
 import math
 import os
 from collections import Counter
-from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,30 +11,20 @@ import pytest
 
 import tracer
 from tests.fuzz.programs import FAMILIES, Program, training
-from tests.support import EFFORT, fired
-from tracer.rewrites.machines import CPU, MACHINES
-from tracer.rules.stability.stabilisers import STABILISERS
+from tests.support import EFFORT, fire_wherever_legal, fired
+from tracer.jit.targets import planning_for
+from tracer.rules.stability import STABILISERS
 
 PER_FAMILY = math.ceil(int(os.environ.get("PROGRAMS", 10 * len(FAMILIES) * EFFORT)) / len(FAMILIES))
 BATCH = 100  # programs in one test, so that a long run spreads over the cores
 
-
-def fire_at_any_size(patch):
-    names = "least_gain least_loop_nodes least_nodes_to_stack least_thin_nodes_to_stack least_scan_weights least_table_elements least_rows_per_id least_class_elements least_classes least_logits least_unrolled_terms least_signal_per_tap least_sorted_elements least_fused_elements".split()
-    patch.setitem(
-        MACHINES,
-        "cpu",
-        replace(
-            CPU,
-            least_saving=-math.inf,
-            most_kept_of_sort=1,
-            least_cumsum_length=1,
-            least_cumsum_elements=1,
-            tokens_per_chunk=4,
-            least_weights_per_stacked=1e-9,
-            **dict.fromkeys(names, 0),
-        ),
-    )
+# These skip products with zero, add up infinities in another order, or avoid an overflow.
+HEALING = {
+    *("reorder_products", "one_hot_product", "low_rank_update", "solve_for_inverse", "pick_class"),
+    *("sparse_update", "sparse_optimiser", "softmax_gradient", "variance_gradient"),
+    "short_convolution",
+    *(rule.name for rule in STABILISERS),
+}
 
 
 def with_gradient(program):
@@ -53,51 +42,82 @@ def with_gradient(program):
     return gradients
 
 
+def wide_leaves(tree):
+    return [np.asarray(leaf).astype(np.complex128) for leaf in jax.tree.leaves(tree)]
+
+
 def assert_agree(actual, expected, tolerance, may_heal):
     """`may_heal`: a NaN or Inf of `expected` may differ, as where zero multiplied an unused one."""
-    assert jax.tree.structure(actual) == jax.tree.structure(expected)
-    for ours, theirs in zip(*map(jax.tree.leaves, (actual, expected)), strict=True):
-        assert jax.typeof(ours) == jax.typeof(theirs)
-        ours, theirs = (np.asarray(each).astype(np.complex128) for each in (ours, theirs))
+    assert jax.tree.map(jax.typeof, actual) == jax.tree.map(jax.typeof, expected)
+    for ours, theirs in zip(wide_leaves(actual), wide_leaves(expected), strict=True):
         finite = np.isfinite(theirs)
         ours, theirs = (np.where(finite | (not may_heal), each, 0) for each in (ours, theirs))
         scale = np.abs(theirs[finite]).max(initial=1)
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance * scale)
 
 
-def check(family, seed):
+def assert_used_nans_show(plain, args, actual, expected):
+    """A result depends on a NaN if it changes with the number that is put in the NaN's place."""
+
+    def with_number(number):
+        mended = (np.where(x != x, np.asarray(number, x.dtype), x) for x in args)
+        return wide_leaves(plain(*mended))
+
+    leaves = wide_leaves(actual), wide_leaves(expected), with_number(0), with_number(1)
+    for ours, theirs, one, other in zip(*leaves, strict=True):
+        are_finite = np.isfinite(one) & np.isfinite(other)
+        depends = are_finite & ~np.isclose(one, other, rtol=1e-2, atol=1e-2)
+        assert not np.isfinite(ours[depends & np.isnan(theirs)]).any(), (
+            "a NaN in used data is hidden"
+        )
+
+
+def assert_planned_again_for_tpu(compiled, args):
+    """A trace made for CPU is lowered as one made for TPU is."""
+
+    def operations():
+        text = compiled.trace(*args).lower(lowering_platforms=("tpu",)).as_text()
+        return Counter(word for word in text.split() if word.startswith(("stablehlo.", "chlo.")))
+
+    from_cpu = operations()
+    with planning_for("tpu"):
+        from_tpu = operations()
+    assert from_cpu.keys() <= from_tpu.keys()
+
+
+def check(family, seed, patch):
     """The rules that fired."""
-    program = Program(family, seed)
-    fn = with_gradient(program) if seed % 5 == 3 else program
+    fire_wherever_legal(patch, least_cheaply_stabilised=0 if seed % 2 else math.inf)
+    has_gradient = seed % 5 == 3
+    program = Program(family, seed, in_x64=seed % 10 == 2)
+    fn = with_gradient(program) if has_gradient else program
     numerics = "strict" if seed % 10 == 9 else "relaxed"
     donated = range(len(program.args)) if family is training.optimisers else ()
     compiled = tracer.compile(fn, numerics=numerics, donate_argnums=donated)
     if rules := fired(compiled, *program.args):
         is_relaxed = numerics == "relaxed"
         may_heal = is_relaxed and not HEALING.isdisjoint(rules)
-        results = (each(*program.args) for each in (compiled, jax.jit(fn)))
-        assert_agree(*results, FAMILIES[family][1] * is_relaxed, may_heal)
+        plain = jax.jit(fn)
+        actual, expected = compiled(*program.args), plain(*program.args)
+        tolerance = program.tolerance or FAMILIES[family][1]
+        if program.in_x64 and not program.has_narrow_floats:
+            tolerance = max(1e-6 * tolerance, 1e-12)
+        assert_agree(actual, expected, tolerance * is_relaxed, may_heal)
+        if may_heal and any((each != each).any() for each in program.args):
+            assert_used_nans_show(plain, program.args, actual, expected)
+        if seed % 20 == 4:
+            assert_planned_again_for_tpu(compiled, program.args)
     return set(rules)
-
-
-# These skip products with zero, or add up infinities in another order.
-HEALING = {
-    *("reorder_products", "one_hot_product", "low_rank_update", "solve_for_inverse", "pick_class"),
-    *("sparse_update", "sparse_optimiser", "softmax_gradient", "variance_gradient"),
-    "short_convolution",
-    *(rule.name for rule in STABILISERS),
-}
 
 
 @pytest.mark.filterwarnings("ignore:Some donated buffers were not usable")
 @pytest.mark.parametrize("first", range(0, PER_FAMILY, BATCH))
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.__name__)
 def test_random_programs(family, first, monkeypatch, record_property):
-    fire_at_any_size(monkeypatch)
     cases, firings = range(first, min(first + BATCH, PER_FAMILY)), Counter()
     for seed in cases:
         try:
-            firings.update(check(family, seed))
+            firings.update(check(family, seed, monkeypatch))
         except Exception as error:
             error.add_note(f"The seed is {seed}.")
             raise

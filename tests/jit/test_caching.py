@@ -32,7 +32,7 @@ import hashlib, os, pytest, tracer
 from tests.fuzz import test_random_programs as programs
 
 padding = [object() for _ in range(int(os.environ["PYTHONHASHSEED"]) * 1001)]
-programs.fire_at_any_size(pytest.MonkeyPatch())
+programs.fire_wherever_legal(pytest.MonkeyPatch())
 for family in programs.FAMILIES:
     for seed in range(3 * programs.EFFORT):
         program = programs.Program(family, seed)

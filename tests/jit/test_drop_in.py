@@ -445,3 +445,11 @@ def test_importing_starts_no_backend_and_changes_no_setting():
 def test_a_shadowed_package_is_named(tmp_path, name):
     (tmp_path / name).touch()
     assert str(tmp_path / name) in run_python("-c", "import tracer", cwd=tmp_path).stderr
+
+
+def test_it_can_take_the_place_of_jit_by_assignment(monkeypatch):
+    monkeypatch.setattr(jax, "jit", tracer.compile)
+    step, x = jax.jit(lambda x: jnp.log(1 + jnp.exp(x))), jnp.array([100.0])
+    assert step(x) == 100
+    assert tracer.explain(step, x).rewrites
+    tracer.verify(step, x)

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from types import SimpleNamespace
 
 import jax
@@ -11,6 +12,7 @@ import pytest
 
 import tracer
 from tests.support import assert_same, fired, normal, reasons
+from tracer import op, var
 from tracer.jit import tuning
 
 SURE, DOUBTFUL = normal(8, 4), normal(20, 4)  # most of the second goes unused
@@ -31,11 +33,11 @@ def clock(monkeypatch, tmp_path):
     monkeypatch.setenv("TRACER_CACHE_DIR", str(tmp_path))
     clock, real = SimpleNamespace(hoisted=0.5, timers=0, runs=False), tuning._timer
 
-    def timer(graph, target, operands):
+    def timer(plan, **others):
         clock.timers += 1
         if clock.runs:
-            assert real(graph, target, operands)() > 0
-        is_changed = sum(node.op == "tanh" for node in graph.nodes) < 8
+            assert real(plan, **others)() > 0
+        is_changed = sum(node.op == "tanh" for node in plan.graph.nodes) < 8
         return lambda: clock.hoisted if is_changed else 1.0
 
     monkeypatch.setattr(tuning, "_timer", timer)
@@ -137,3 +139,28 @@ def test_verify_checks_the_tuned_program():
     step = autotuned()
     tracer.verify(step, DOUBTFUL)
     assert fired(step, DOUBTFUL) == ["hoist_over_split"]
+
+
+@tracer.rewrite(op("tanh", var("x")), cpu_only=True)
+def without_tanh(x):
+    return 2 * jax.nn.sigmoid(2 * x) - 1
+
+
+@pytest.mark.parametrize(("platforms", "seconds"), [(("cpu",), 2), (("cuda",), 0.5)])
+def test_a_users_rule_is_timed_too(clock, platforms, seconds):
+    """Where it is at home it may be dropped, and elsewhere it may be taken."""
+    rule, clock.hoisted = replace(without_tanh, platforms=platforms), seconds
+    step = autotuned(extra_rewrites=[rule], disable_rewrites="hoist_over_split")
+    assert bool(fired(step, SURE)) == (seconds > 1)
+    step(SURE)
+    assert bool(fired(step, SURE)) == (seconds < 1)
+
+
+def test_a_rule_just_under_its_floor_is_tried(clock):
+    def seven(x):
+        return sum(jnp.tanh(row) for row in x[:7]) + jnp.tanh(x.sum())
+
+    step = autotuned(seven)
+    assert "there are 7 branches, and it is measured to pay from 8" in reasons(step, SURE)
+    step(SURE)
+    assert fired(step, SURE) == ["hoist_over_split"]

@@ -10,8 +10,9 @@ from jax import lax
 
 import lowering
 import tracer
-from lowering.cpu import convolution, windows
+from lowering.cpu import windows
 from tests.support import assert_like_jit, assert_same, fired, normal, pool_gradient, reasons, seeds
+from tracer.rules.cpu import convolutions
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-13, "float16": 1e-2, "bfloat16": 4e-2}
 
@@ -107,13 +108,13 @@ def random_convolution(rng):
 @pytest.mark.parametrize("part", range(2))
 def test_convolutions_and_both_gradients(monkeypatch, part):
     ways = Counter()
-    for name in ("sum_over_taps", "sum_per_position", "_each_group", "_all_groups"):
+    for name in ("sum_over_taps", "sum_per_position", "each_group", "all_groups"):
 
-        def counted(conv, name=name, original=getattr(convolution, name)):  # noqa: B008
+        def counted(conv, name=name, original=getattr(convolutions, name)):  # noqa: B008
             ways[name] += 1
             return original(conv)
 
-        monkeypatch.setattr(convolution, name, counted)
+        monkeypatch.setattr(convolutions, name, counted)
     if part == 0:
         monkeypatch.setattr(windows, "MAX_UNROLLED", 2)
 

@@ -8,7 +8,6 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
-from tracer.rules.lowerings import LOWERINGS
 
 import tracer
 from tests.support import (
@@ -23,6 +22,7 @@ from tests.support import (
 )
 from tracer import op, var
 from tracer.compiler import pipeline
+from tracer.rules import LOWERINGS
 
 X = np.arange(1, 7, dtype=np.float32).reshape(2, 3)
 
@@ -325,8 +325,53 @@ class TestFaults:
         ],
     )
     def test_a_broken_pass(self, monkeypatch, broken, message):
-        stages = [("broken", broken, ()), ("lower", pipeline.substitute_once, LOWERINGS)]
+        stages = [
+            pipeline.Stage("broken", broken, ()),
+            pipeline.Stage("lower", pipeline.substitute_once, LOWERINGS),
+        ]
         monkeypatch.setattr(pipeline, "stages", lambda options: stages)
         step = tracer.compile(lambda x: self.program(x))
         self.run(step, f"Skipped the pass 'broken': {message}")
         assert "select_and_scatter" not in step.lower(normal(4, 4)).as_text()
+
+
+class TestViews:
+    @staticmethod
+    def rule(view):
+        return tracer.rewrite(op("sin", var("x", view)), name="looks")(lambda x: x)
+
+    def test_a_view_may_decline_with_a_reason(self):
+        def view(value, site):
+            if len(value.shape) > 1:
+                raise tracer.Decline("it is no vector")
+            return value
+
+        step = using(lambda x: (jnp.sin(x), jnp.sin(x[0])), self.rule(view))
+        assert (fired(step, X), reasons(step, X)) == (["looks"], "it is no vector")
+
+    def test_a_disabled_rule_is_not_asked(self):
+        asked = []
+        step = using(jnp.sin, self.rule(lambda *_: asked.append(1) / 0), disable_rewrites="looks")
+        assert_same(step(X), jnp.sin(X))
+        assert not asked
+        assert fired(step, X) == []
+
+    def test_an_analysis_of_the_whole_operation(self):
+        @tracer.rewrite(op("neg").seen_as("rank", lambda site: len(site.node.inputs[0].shape)))
+        def says_rank(rank):
+            raise tracer.Decline(f"rank {rank}")
+
+        assert reasons(using(jnp.negative, says_rank), X) == "rank 2"
+
+
+def test_a_users_rule_keeps_a_local_x64_and_only_where_it_holds():
+    @tracer.rewrite(op("neg", var("x")))
+    def subtract(x):
+        return jnp.zeros(x.shape) - x
+
+    def fn(x):
+        with jax.enable_x64(True):
+            wide = -(x.astype(np.float64) + 1e-10)
+        return wide, -x
+
+    assert fired(assert_like_jit(fn, X, extra_rewrites=[subtract]), X) == ["subtract"] * 2

@@ -9,9 +9,8 @@ import pytest
 from jax import lax
 
 import tracer
-from tests.support import assert_like_jit, fired, normal, reasons
+from tests.support import assert_declines, assert_like_jit, fired, normal, reasons
 from tracer.compiler.options import Options
-from tracer.compiler.pipeline import Pipeline
 from tracer.compiler.planning import plan
 
 
@@ -46,29 +45,34 @@ def test_replaced_on_cpu_alone(rule, fn, shape, gone):
     assert gone in jax.jit(fn).lower(x).as_text()
     assert gone not in step.lower(x).as_text()
     graph = tracer.capture(fn, x)
-    assert plan(graph, replace(graph.target, platform="cuda"), Pipeline(Options())) is graph
+    assert plan(graph, replace(graph.target, platform="cuda"), Options()).graph is graph
     assert "strict" in reasons(tracer.compile(fn, numerics="strict"), x)
 
 
 @pytest.mark.parametrize(
     ("fn", "shape", "reason"),
     [
-        (lambda x: x.sum(-1), (4096, 9), ""),
-        (lambda x: x.astype(jnp.bfloat16).max(-1), (2**14, 3), ""),
-        (lambda x: x @ x.T, (256, 3), ""),
-        (lambda x: x.astype(int) @ x.astype(int), (128, 8, 8), ""),
-        (weight_gradient, (2, 4, 8), ""),
-        (pool_gradient(7, 2), (256, 256), ""),
-        (lambda x: jnp.convolve(x, x[:40]), (9999,), ""),
+        (lambda x: x.sum(-1), (4096, 9), "each sum has 9 terms, and it is measured to pay up to 8"),
+        (
+            lambda x: x.sum(-1),
+            (3800, 8),
+            "30,400 terms in all, and it is measured to pay from 32,768",
+        ),
+        (lambda x: x.sum(-1), (4096, 99), None),
+        (lambda x: lax.reduce_sum(x.astype(jnp.bfloat16), (1,)), (2**14, 3), "not for bfloat16"),
+        (lambda x: x @ x.T, (256, 3), None),
+        (lambda x: x.astype(int) @ x.astype(int), (128, 8, 8), "not for int32"),
+        (weight_gradient, (2, 4, 8), None),
+        (pool_gradient(7, 2), (256, 256), "spans 3.5 strides"),
+        (lambda x: jnp.convolve(x, x[:40]), (9999,), "40 taps"),
         (lambda x: jnp.convolve(x * 1j, x[:5]), (999,), "not real floats"),
-        (lambda x: x.cumsum(1), (2048, 16), ""),
+        (lambda x: x.cumsum(1), (2048, 16), None),
         (lambda x: x.astype(int).cumsum(), (2**16,), "not on int32"),
     ],
 )
 def test_near_misses(fn, shape, reason):
     x = jax.ShapeDtypeStruct(shape, np.float32)
-    assert fired(fn, x) == []
-    assert reason in reasons(fn, x)
+    assert_declines(fn, x, because=reason)
 
 
 @pytest.mark.parametrize("shape", [(1_000_000,), (100_000, 8)])

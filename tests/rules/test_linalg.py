@@ -11,7 +11,14 @@ from jax import lax
 from jax.sharding import Mesh, PartitionSpec
 
 import tracer
-from tests.support import assert_like_jit, assert_same, fired, normal, reasons
+from tests.support import (
+    assert_declines,
+    assert_like_jit,
+    assert_same,
+    fired,
+    normal,
+    reasons,
+)
 
 N = 256
 A, B, V = normal(N, N), normal(N, N, seed=1), normal(N, seed=2)
@@ -84,24 +91,24 @@ def checkpointed_loop(a, b, v):
 
 
 LEFT_ALONE = {
-    "the best order": (lambda a, b, v: a @ (b @ v), ""),
-    "a product that is returned": (lambda a, b, v: (a @ b @ v, (a @ b)[0], a @ b), ""),
-    "the square of a sum": (lambda a, b, v: ((a[:, :2] @ b[:2]) ** 2).sum(), ""),
-    "a plain trace": (lambda a, b, v: jnp.trace(a), ""),
+    "the best order": (lambda a, b, v: a @ (b @ v), None),
+    "a product that is returned": (lambda a, b, v: (a @ b @ v, (a @ b)[0], a @ b), None),
+    "the square of a sum": (lambda a, b, v: ((a[:, :2] @ b[:2]) ** 2).sum(), None),
+    "a plain trace": (lambda a, b, v: jnp.trace(a), None),
     "a chosen algorithm": (
         lambda a, b, v: jnp.dot(a, b, precision=lax.DotAlgorithm(*[np.float32] * 3)) @ v,
-        "",
+        None,
     ),
-    "16 bits": (lambda *args: reduce(jnp.matmul, (x.astype(jnp.bfloat16) for x in args)), ""),
-    "what XLA hoists from a loop": (in_a_loop(lambda ab, v, at: ab @ v), ""),
-    "or from a checkpoint in one": (checkpointed_loop, ""),
-    "its slices": (in_a_loop(lambda ab, v, at: ab[at] + v), ""),
-    "a slice across a sum": (lambda a, b, v: (a @ b).cumprod(0)[-1], ""),
+    "16 bits": (lambda *args: reduce(jnp.matmul, (x.astype(jnp.bfloat16) for x in args)), None),
+    "what XLA hoists from a loop": (in_a_loop(lambda ab, v, at: ab @ v), None),
+    "or from a checkpoint in one": (checkpointed_loop, None),
+    "its slices": (in_a_loop(lambda ab, v, at: ab[at] + v), None),
+    "a slice across a sum": (lambda a, b, v: (a @ b).cumprod(0)[-1], None),
     "most rows": (lambda a, b, v: (a @ b)[1:], "too little"),
     "a small chain": (lambda a, b, v: a[:9, :9] @ b[:9, :9] @ v[:9], "too little"),
     "a Gram matrix": (lambda a, b, v: b[:, :4] @ a[:4] @ a[:4].T, "by itself"),
     "a batch of one-hots": (
-        lambda a, b, v: jnp.einsum("bi,bi->b", jax.nn.one_hot(IDS, N), a[:64]),
+        lambda a, b, v: jnp.einsum("bi,bij->bj", jax.nn.one_hot(IDS, N), a.reshape(64, N, 4)),
         "neither over the classes",
     ),
     "a long sum by class": (
@@ -122,8 +129,7 @@ LEFT_ALONE = {
 @pytest.mark.parametrize("name", LEFT_ALONE)
 def test_near_misses(name):
     fn, reason = LEFT_ALONE[name]
-    assert fired(fn, A, B, V) == []
-    assert reason in reasons(fn, A, B, V) if reason else not reasons(fn, A, B, V)
+    assert_declines(fn, A, B, V, because=reason)
 
 
 @pytest.mark.parametrize("descending", [False, True])
@@ -199,17 +205,16 @@ def test_an_inverse_is_not_formed():
     ("fn", "reason"),
     [
         (lambda a, b, v: ((i := jnp.linalg.inv(a)) @ v, i), "the inverse is needed elsewhere"),
-        (lambda a, b, v: jnp.linalg.solve(a, jnp.eye(N, k=1)) @ v, ""),
+        (lambda a, b, v: jnp.linalg.solve(a, jnp.eye(N, k=1)) @ v, None),
         (lambda a, b, v: jnp.tile(a, (8, 1)) @ (b + a[:, :4] @ a[:4]), "too little"),
-        (lambda a, b, v: (v @ (w := b + a[:, :4] @ a[:4]), w), ""),
-        (lambda a, b, v: ((y := a @ b)[IDS[:4]], y), ""),
-        (lambda a, b, v: (a @ b).cumprod(0)[IDS[:4]], ""),
+        (lambda a, b, v: (v @ (w := b + a[:, :4] @ a[:4]), w), None),
+        (lambda a, b, v: ((y := a @ b)[IDS[:4]], y), None),
+        (lambda a, b, v: (a @ b).cumprod(0)[IDS[:4]], None),
         (lambda a, b, v: (a @ b)[jnp.tile(IDS, 99), jnp.tile(IDS, 99)], "too little"),
     ],
 )
 def test_near_misses_of_matrices_and_gathers(fn, reason):
-    assert fired(fn, A, B, V) == []
-    assert reason in reasons(fn, A, B, V)
+    assert_declines(fn, A, B, V, because=reason)
 
 
 def test_rules_fire_on_values_that_vary_in_a_shard_map():

@@ -9,18 +9,17 @@ import pytest
 from jax import lax
 
 import tracer
-from tests.support import assert_like_jit, fired, normal, reasons
-from tracer.rules.loops import repetition, rerolling
+from tests.support import assert_like_jit, fired, normal, reasons, with_constants
+from tracer.rules.loops import repetition
 
 STEPS = 12
 W, XS, H = normal(4, 4) / 2, normal(STEPS, 4, seed=1), normal(4, seed=2)
 
 
-@pytest.fixture(autouse=True)
-def short_loops_count(monkeypatch):
+@pytest.fixture
+def short_loops(monkeypatch):
     """Long ones are slow to compile under `jax.jit`."""
-    monkeypatch.setattr(rerolling, "_LEAST_NODES", 16)
-    monkeypatch.setattr(rerolling, "_LEAST_NODES_TO_STACK", 16)
+    with_constants(monkeypatch, least_loop_nodes=16, least_nodes_to_stack=16)
 
 
 def shaped(*shapes):
@@ -87,21 +86,20 @@ ROLLED = {
 
 
 @pytest.mark.parametrize("name", ROLLED)
-def test_alike_steps_become_a_scan(name):
-    if name not in ("two steps back", "shard_map"):  # compiling is slow
-        assert_like_jit(ROLLED[name], W, XS, H, rtol=1e-5)
+def test_alike_steps_become_a_scan(name, short_loops):
+    assert_like_jit(ROLLED[name], W, XS, H, rtol=1e-5)
     text = tracer.compile(ROLLED[name]).lower(W, XS, H).as_text()
     assert text.count("stablehlo.while") == (2 if name == "gradient" else 1)
     assert text.count("stablehlo.tanh") <= STEPS // 2
 
 
-def test_a_carried_key_gives_the_same_bits():
+def test_a_carried_key_gives_the_same_bits(short_loops):
     run = unrolled(lambda t, key: jax.random.wrap_key_data(jax.random.key_data(key) * 3 + t))
     key = jax.random.key(1)
     assert fired(assert_like_jit(run, key), key) == ["reroll_loop"]
 
 
-def test_effects_between_steps_keep_their_order():
+def test_effects_between_steps_keep_their_order(short_loops):
     seen = []
 
     def step(t, h):
@@ -115,7 +113,7 @@ def test_effects_between_steps_keep_their_order():
     assert seen[:3] == seen[3:]
 
 
-def test_many_short_loops_are_each_compared_once(monkeypatch):
+def test_many_short_loops_are_each_compared_once(monkeypatch, short_loops):
     compare, calls = repetition.Repetitions._sources, []
     monkeypatch.setattr(
         repetition.Repetitions, "_sources", lambda *args: calls.append(1) or compare(*args)
@@ -134,7 +132,7 @@ def test_many_short_loops_are_each_compared_once(monkeypatch):
         (lambda t, h, k: jnp.convolve(h, k, "same") * 2 + 1, [(9,), (3,)], "convolutions"),
     ],
 )
-def test_a_loop_that_would_not_gain_says_why(step, shapes, reason):
+def test_a_loop_that_would_not_gain_says_why(step, shapes, reason, short_loops):
     assert "reroll_loop" not in fired(unrolled(step), *shaped(*shapes))
     assert reason in reasons(unrolled(step), *shaped(*shapes))
 

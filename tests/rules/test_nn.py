@@ -14,12 +14,16 @@ from jax.experimental import io_callback
 from jax.sharding import Mesh, PartitionSpec
 
 import tracer
-from tests.support import assert_like_jit, fired, normal, reasons
+from tests.support import (
+    assert_like_jit,
+    assert_reason,
+    fired,
+    normal,
+    reasons,
+    with_constants,
+)
 from tracer.compiler.options import Options
-from tracer.compiler.pipeline import Pipeline
 from tracer.compiler.planning import plan
-from tracer.rules.loops import scans
-from tracer.rules.nn import chunked_head as chunking
 
 cross_entropy = optax.softmax_cross_entropy_with_integer_labels
 BATCH, LENGTH, WIDTH, CLASSES = 4, 8, 4, 48
@@ -29,9 +33,8 @@ LABELS = jnp.asarray(np.random.default_rng(0).integers(CLASSES, size=(BATCH, LEN
 
 @pytest.fixture
 def small_heads(monkeypatch):
-    monkeypatch.setattr(chunking, "_TOKENS", 4)
-    monkeypatch.setattr(chunking, "_LEAST_LOGITS", 0)
-    monkeypatch.setattr(scans, "_MOST_CACHED_BYTES", 0)  # real logits are too large to stack again
+    # Real logits are too large to stack again.
+    with_constants(monkeypatch, tokens_per_chunk=4, least_logits=0, cache_bytes=0)
 
 
 def largest(step, *args):
@@ -93,9 +96,7 @@ CHUNKED = {
 @pytest.mark.parametrize("name", CHUNKED)
 def test_no_array_holds_all_the_logits(name, small_heads):
     fn, logits = CHUNKED[name], LABELS.size * CLASSES
-    # Running them all would be slow, and the random programs have heads like the others.
-    is_run = name.startswith(("shifted", "a teacher"))
-    step = assert_like_jit(fn, W, H, LABELS, rtol=1e-5) if is_run else tracer.compile(fn)
+    step = assert_like_jit(fn, W, H, LABELS, rtol=1e-5)
     assert largest(step, W, H, LABELS) <= logits // 4
 
 
@@ -140,7 +141,7 @@ UNCHUNKED = {
         lambda w, h, y: training(taken)(jnp.tile(w, (3, 1)), jnp.tile(h[:1], 3), y[:1]),
         "would take more memory",
     ),
-    "no softmax": (lambda w, h, y: jnp.tanh(h @ w).sum(), ""),
+    "no softmax": (lambda w, h, y: jnp.tanh(h @ w).sum(), None),
 }
 
 
@@ -149,7 +150,7 @@ def test_near_misses_of_chunk_head(name, small_heads):
     fn, reason = UNCHUNKED[name]
     report = tracer.explain(fn, W, H, LABELS)
     assert "chunk_head" not in [each.rule for each in report.rewrites] and not report.faults
-    assert reason in " | ".join(each.reason for each in report.declined)
+    assert_reason(report, reason, rule="chunk_head")
 
 
 def test_of_two_heads_that_need_each_other_one_is_chunked(small_heads):
@@ -210,7 +211,7 @@ def test_a_pass_over_the_rows_is_saved(rule):
 @pytest.mark.parametrize("rule", SIMPLIFIED)
 def test_only_a_sure_saving_is_made_on_a_gpu(rule):
     graph = tracer.capture(SIMPLIFIED[rule][0], X, G, IDS)
-    planned = plan(graph, replace(graph.target, platform="cuda"), Pipeline(Options()))
+    planned = plan(graph, replace(graph.target, platform="cuda"), Options()).graph
     assert (planned is graph) == (rule == "softmax_gradient")
 
 

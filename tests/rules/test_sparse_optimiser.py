@@ -8,9 +8,14 @@ import pytest
 from jax import lax
 
 import tracer
-from tests.support import assert_same, fired, normal
+from tests.support import (
+    assert_reason,
+    assert_same,
+    fire_wherever_legal,
+    fired,
+    normal,
+)
 from tracer.optim import lazy_rows
-from tracer.rules.sparse import optimisers
 
 ROWS = 4096
 TABLE = np.asarray(normal(ROWS, 32))
@@ -79,7 +84,7 @@ def test_the_idle_rows_count_in_a_maximum_only_if_there_are_any(monkeypatch):
         gradient = jax.grad(lambda table: -table[ids].sum())(table)
         return table + gradient * gradient.max()
 
-    monkeypatch.setattr(optimisers, "doubt", lambda *_: None)  # as the autotuner has it
+    fire_wherever_legal(monkeypatch)
     compiled = tracer.compile(step, **DONATED)
     assert fired(compiled, TABLE, None, IDS) == ["sparse_optimiser"]
     np.testing.assert_array_equal(compiled(TABLE.copy(), None, IDS), TABLE)
@@ -104,7 +109,7 @@ NEAR_MISSES = {
         stepper(ADAGRAD, lambda table, ids: (table[ids] @ table.T).sum()),
         DONATED,
         IDS,
-        "",
+        None,
     ),
 }
 
@@ -115,7 +120,7 @@ def test_near_misses(name):
     report = tracer.explain(tracer.compile(fn, **options), TABLE, warm_state(ADAGRAD, TABLE), ids)
     assert not report.faults
     assert "sparse_optimiser" not in [each.rule for each in report.rewrites]
-    assert reason in " | ".join(each.reason for each in report.declined)
+    assert_reason(report, reason, rule="sparse_optimiser")
 
 
 def test_a_divisor_that_may_be_zero_keeps_the_gradient_dense():

@@ -8,8 +8,16 @@ import pytest
 from jax import lax
 
 import tracer
-from tests.support import assert_like_jit, assert_same, fired, lookup_step, normal, reasons, seeds
-from tracer.rules.sparse import updates as sparse
+from tests.support import (
+    assert_declines,
+    assert_like_jit,
+    assert_same,
+    fire_wherever_legal,
+    fired,
+    lookup_step,
+    normal,
+    seeds,
+)
 
 ROWS, WIDTH = 20_000, 8
 IDS = np.array([5, 7, 5, -1, ROWS - 1, ROWS + 3, -ROWS - 2, 0], np.int32)
@@ -153,21 +161,20 @@ def test_nan_shows_in_the_rows_that_hold_it():
             {},
             "cost more",
         ),
-        (lambda t, i: lookup_step(t, i[:0]), DONATED, ""),
+        (lambda t, i: lookup_step(t, i[:0]), DONATED, None),
         (lambda t, i: (t - (g := gradient(t, lambda t: t[i])), g), DONATED, "needed elsewhere"),
         (lambda t, i: jnp.sin(t) - gradient(t, lambda t: t[i]), DONATED, "comes from sin"),
-        (lambda t, i: t - (gradient(t, lambda t: t[i]) + 1), DONATED, ""),
-        (lambda t, i: t - gradient(t, lambda t: t[i]) / (t * 0), DONATED, ""),
-        (lambda t, i: t - jnp.ones_like(t).at[i].add(1), DONATED, ""),
-        (lambda t, i: t - jnp.zeros_like(t).at[i].set(1), DONATED, ""),
-        (lambda t, i: gradient(t, lambda t: t[i]) - t, DONATED, ""),
-        (lambda t, i: t - jnp.zeros((ROWS, 1)).at[i].add(1), DONATED, ""),
+        (lambda t, i: t - (gradient(t, lambda t: t[i]) + 1), DONATED, None),
+        (lambda t, i: t - gradient(t, lambda t: t[i]) / (t * 0), DONATED, None),
+        (lambda t, i: t - jnp.ones_like(t).at[i].add(1), DONATED, None),
+        (lambda t, i: t - jnp.zeros_like(t).at[i].set(1), DONATED, None),
+        (lambda t, i: gradient(t, lambda t: t[i]) - t, DONATED, None),
+        (lambda t, i: t - jnp.zeros((ROWS, 1)).at[i].add(1), DONATED, None),
     ],
 )
 def test_near_misses(fn, options, reason):
     step, args = tracer.compile(fn, **options), (normal(ROWS, WIDTH), IDS)
-    assert not fired(step, *args)
-    assert reason in reasons(step, *args)
+    assert_declines(step, *args, because=reason)
 
 
 def random_scatter(rng, shape, dtype):
@@ -208,8 +215,7 @@ def random_scatter(rng, shape, dtype):
 
 def test_random_scatters(monkeypatch):
     """Small whole numbers, so that every dtype must agree exactly. The cost model is set aside."""
-    monkeypatch.setattr(sparse, "_COST_PER_WRITTEN_ELEMENT", 0)
-    monkeypatch.setattr(sparse, "_COST_PER_ID_AND_SORT_LEVEL", 0)
+    fire_wherever_legal(monkeypatch)
     cases, firings = seeds(20), 0
     for seed in cases:
         rng = np.random.default_rng(seed)

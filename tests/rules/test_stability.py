@@ -7,7 +7,7 @@ import pytest
 from jax.numpy import array, exp, inf, log, nan
 
 import tracer
-from tests.support import assert_same, fired, normal
+from tests.support import assert_declines, assert_same, fired, normal
 
 FAR = array([[-120.0, 0, 120], [100, 100, -3]])
 
@@ -36,7 +36,7 @@ CASES = [
     ),
     ("log_sum_exp", lambda x: log(exp(x).sum(1)), lambda x: jax.nn.logsumexp(x, 1)),
     ("log_sum_exp", lambda x: log(exp(x).mean()), lambda x: jax.nn.logsumexp(x, b=1 / x.size)),
-    ("log_add_exp", lambda x: log(exp(x[0]) + exp(x[1])), lambda x: jnp.logaddexp(*x)),
+    ("log_add_exp", lambda x: log(exp(x[0]) + exp(x[1])), lambda x: jnp.logaddexp(x[0], x[1])),
 ]
 
 
@@ -111,3 +111,68 @@ def test_a_squared_norm_keeps_its_curvature_at_zero():
 
 def test_compile_alone_changes_no_derivative():
     assert jnp.isnan(jax.grad(tracer.compile(jnp.linalg.norm))(jnp.zeros(2))).all()
+
+
+LARGE = jnp.tile(FAR, (1, 3000))
+
+
+@pytest.mark.parametrize(("rule", "written", "stable"), CASES)
+def test_large_arrays_get_right_values_from_the_quick_forms(rule, written, stable):
+    step = tracer.compile(written)
+    for x in (LARGE, -abs(LARGE) - 110, 6 * normal(*LARGE.shape)):
+        assert_same(step(x), stable(x), rtol=2e-6)
+    spoilt = LARGE.at[0, 0].set(nan)
+    np.testing.assert_array_equal(np.isnan(step(spoilt)), np.isnan(stable(spoilt)))
+
+
+def test_a_gradient_does_not_depend_on_the_size():
+    slope = jax.jit(tracer.grad(lambda x: log(1 + exp(x)).sum()))(LARGE)
+    assert_same(slope, jax.nn.sigmoid(LARGE), rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("fn", "x"),
+    [
+        (lambda x: log(exp(x).mean()), (normal(100_000) / 20).astype(np.float16)),
+        (lambda x: log(exp(x).sum(dtype=np.float32)), np.zeros(70_000, np.float16)),
+        (lambda x: log(exp(x).sum(-1, dtype=np.float32)), (20 + normal(4, 99)).astype("bfloat16")),
+        (lambda x: log(1 + exp(x).astype(np.float32)), (9 + normal(99)).astype("bfloat16")),
+        (lambda x: log(exp(x).astype(np.float32) + exp(x / 2)), normal(99).astype(np.float16)),
+        (lambda x: exp(x) / exp(x).sum(dtype=np.float32), np.zeros(70_000, np.float16)),
+    ],
+)
+def test_narrow_inputs_are_computed_as_widely_as_the_program_does(fn, x):
+    with jax.enable_x64(True):
+        exact = np.asarray(fn(np.asarray(x, np.float64)), np.float64)
+    ours = tracer.compile(fn)(x)
+    assert fired(fn, x)
+    np.testing.assert_allclose(np.float64(ours), exact, rtol=1e-5, atol=jnp.finfo(ours.dtype).eps)
+    tracer.verify(fn, x)
+
+
+@pytest.mark.parametrize("dtype", [np.int32, jnp.float8_e4m3fn])
+def test_a_cast_that_is_there_to_round_stays(dtype):
+    def rounded(x):
+        return exp(x).astype(dtype).astype(np.float32)
+
+    assert not fired(lambda x: (log(1 + rounded(x)), log(rounded(x).sum())), normal(9))
+    assert not fired(lambda x: 100 // (1 + exp(x).astype(int)), normal(9))
+
+
+def test_a_large_numerator_does_not_meet_an_underflow():
+    quotient = tracer.compile(lambda y, x: y / (1 + exp(-x)))(1e30, jnp.array([-88.0, -100]))
+    np.testing.assert_allclose(quotient, 1e30 * np.exp([-88.0, -100]), rtol=1e-5)
+
+
+def test_exponents_that_are_never_stored_are_not_stored_for_us():
+    def density(x):
+        return log(exp(-((x[:, None] - x) ** 2)).mean(1))
+
+    assert fired(density, jnp.zeros(1000)) == ["log_sum_exp"]
+    assert_declines(density, jnp.zeros(10_000), because="would store the exponents")
+
+
+def test_an_exponential_is_not_taken_for_each_pair():
+    assert_declines(
+        lambda x: log(exp(x[:, None]) + exp(x[None])), jnp.zeros(999), because="each pair"
+    )

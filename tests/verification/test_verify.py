@@ -31,7 +31,7 @@ class TestExplain:
         assert str(report).splitlines()[0] == "step on cpu, relaxed: 1 rewritten, 1 declined"
         assert str(report).splitlines()[4:] == [
             "Declined:",
-            f"  sparse_update at test_reports.py:{line_of(step, 3)}",
+            f"  sparse_update at test_verify.py:{line_of(step, 3)}",
             "    | return table - gradient, jax.grad(lambda x: peaks(x).sum())(image)",
             "    because the table is not donated, so all of it must be copied anyway; "
             "use donate_argnums",
@@ -86,7 +86,7 @@ class TestVerify:
 
         rules = [cancel_negations, rule("unused", "cos", lambda x: x)]
         rules.insert(position, rule("slightly_off", "square", lambda x: x * x * 1.001))
-        where = rf"(?s)result\['out'\] differs.*slightly_off, at test_reports.py:{line_of(step, 2)}"
+        where = rf"(?s)result\['out'\] differs.*slightly_off, at test_verify.py:{line_of(step, 2)}"
         with pytest.raises(tracer.VerificationError, match=where) as caught:
             tracer.verify(tracer.compile(step, extra_rewrites=rules), normal(4, 4))
         assert caught.value.rule == "slightly_off"
@@ -191,3 +191,20 @@ class TestVerify:
         with pytest.raises(tracer.VerificationError, match="No rewrite") as caught:
             tracer.verify(tracer.compile(step, numerics="strict"), normal(4, 4))
         assert caught.value.rule is None
+
+
+@pytest.mark.parametrize(("dtype", "middle"), [(jnp.bfloat16, 20), (np.float16, 5)])
+def test_adding_up_in_a_narrower_type_is_no_rounding(dtype, middle):
+    widened = op("convert_element_type", op("exp", var("x")))
+
+    @tracer.rewrite(op("log", op("reduce_sum", widened)))
+    def narrow(x):
+        return jax.nn.logsumexp(x, -1).astype(np.float32)
+
+    def fn(x):
+        return jnp.log(jnp.exp(x).sum(-1, dtype=np.float32))
+
+    x = (middle + normal(4, 500)).astype(dtype)
+    tracer.verify(fn, x)
+    with pytest.raises(tracer.VerificationError, match="narrow"):
+        tracer.verify(tracer.compile(fn, extra_rewrites=[narrow]), x)

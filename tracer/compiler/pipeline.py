@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from tracer.compiler.options import Options
 from tracer.compiler.partitioning import partition
@@ -12,7 +13,8 @@ from tracer.rewrites.driver import RuleFault, Swept, rewrite_graph, substitute_o
 from tracer.rewrites.policy import Decision, Policy
 from tracer.rewrites.rule import Rule
 from tracer.rewrites.scope import Scope
-from tracer.rules import LOWERINGS, REWRITES
+from tracer.rules import LOWERINGS, PREPARATIONS, REWRITES
+from tracer.rules.masking import masks_as_selects
 
 Pass = Callable[[Graph, Scope, Sequence[Rule], Policy], Swept]
 
@@ -21,11 +23,19 @@ class PassSkippedWarning(UserWarning):
     """Part of the optimiser failed and was left out. The program still runs, and is right."""
 
 
-def stages(options: Options) -> list[tuple[str, Pass, Sequence[Rule]]]:
+class Stage(NamedTuple):
+    name: str
+    run: Pass
+    rules: Sequence[Rule]
+    only_prepares: bool = False  # if no other stage changes the graph, its changes are dropped
+
+
+def stages(options: Options) -> list[Stage]:
     return [
-        ("rewrite", rewrite_graph, (*options.extra, *REWRITES)),
-        ("partition", partition, ()),
-        ("lower", substitute_once, LOWERINGS),
+        Stage("masks", masks_as_selects, PREPARATIONS, only_prepares=True),
+        Stage("rewrite", rewrite_graph, (*options.extra, *REWRITES)),
+        Stage("partition", partition, ()),
+        Stage("lower", substitute_once, LOWERINGS),
     ]
 
 
@@ -40,8 +50,14 @@ class Pipeline:
 
     def optimise(self, graph: Graph, scope: Scope) -> Graph:
         """The graph after every stage; the very same graph if nothing was worth changing."""
-        for name, run, rules in stages(self.options):
-            graph = self.run_stage(name, run, rules, graph, scope)
+        result, is_changed, first = graph, False, len(self.decisions)
+        for stage in stages(self.options):
+            before = result
+            result = self.run_stage(stage.name, stage.run, stage.rules, before, scope)
+            is_changed |= result is not before and not stage.only_prepares
+        if is_changed:
+            return result
+        self.decisions[first:] = [x for x in self.decisions[first:] if not is_preparation(x)]
         return graph
 
     def skip(self, what: str, error: Exception) -> None:
@@ -68,6 +84,10 @@ class Pipeline:
             else:
                 self.decisions += decisions
                 return result
+
+
+def is_preparation(decision: Decision) -> bool:
+    return any(decision.rule == rule.name for rule in PREPARATIONS)
 
 
 def skipped(what: str, error: Exception) -> str:

@@ -16,7 +16,7 @@ from tracer.ir.jaxprs import as_function
 from tracer.rewrites.driver import substitute_once
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.target import Target
-from tracer.rules.stability.stabilisers import STABILISERS
+from tracer.rules.stability import STABILISERS
 
 
 def prepare(graph: Graph, rules: Rules, function: str) -> Graph:

@@ -49,7 +49,7 @@ class _Versions:
 
     def on(self, platform: str) -> core.ClosedJaxpr:
         if platform not in self._jaxprs:
-            self._jaxprs[platform] = to_jaxpr(self._plan_for(platform))
+            self._jaxprs[platform] = compat.prune_jaxpr(to_jaxpr(self._plan_for(platform)))
         return self._jaxprs[platform]
 
     def __repr__(self) -> str:

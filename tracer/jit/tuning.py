@@ -27,11 +27,11 @@ from tracer.ir.cleanup import without_debug_calls
 from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import as_function
 from tracer.ir.printer import format_graph
-from tracer.jit.caching import cache_directory
-from tracer.jit.files import write_atomically
+from tracer.jit.caching import cache_directory, read_entry, write_entry
 from tracer.rewrites.policy import Decision
 from tracer.rewrites.target import Target
-from tracer.rules.stability.stabilisers import STABILISERS
+from tracer.rules import PREPARATIONS
+from tracer.rules.stability import STABILISERS
 
 _FORMAT = 2
 _LEAST_GAIN = 1.05  # to overturn the cost model, a choice must beat the noise
@@ -108,8 +108,8 @@ def _search(
             if _beats(timer := time_plan(planned), fastest):
                 options, fastest = other, timer
 
-    # A stabiliser is there for the result, not for speed.
-    optional = frozenset(rule.name for rule in options.rules if rule not in STABILISERS)
+    essential = (*STABILISERS, *PREPARATIONS)  # they are there for the result, not for speed
+    optional = frozenset(rule.name for rule in options.rules if rule not in essential)
     for name in sorted({each.rule for each in first.decisions if each.doubtful}):
         consider(replace(options, forced=options.forced | {name}))
     for name in sorted(optional.intersection(each.rule for each in _firings(first))):
@@ -163,7 +163,7 @@ def _fingerprint(graph: Graph, target: Target, options: Options) -> str:
 def _read(path: Path, options: Options) -> Options | None:
     """A missing or damaged entry is a miss."""
     try:
-        entry = json.loads(_UNWRITTEN.get(path) or path.read_bytes())
+        entry = json.loads(_UNWRITTEN.get(path) or read_entry(path))
         forced, slower = frozenset(entry["forced"]), frozenset(entry["slower"])
     except (OSError, ValueError, KeyError, TypeError):
         return None
@@ -178,6 +178,5 @@ def _write(path: Path, options: Options) -> None:
         {"forced": sorted(options.forced), "slower": sorted(options.slower)}
     )
     with suppress(OSError):
-        path.parent.mkdir(parents=True, exist_ok=True)
-        write_atomically(path, text.encode())
-        del _UNWRITTEN[path]
+        if write_entry(path, text.encode()):
+            del _UNWRITTEN[path]

@@ -3,15 +3,13 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from tracer.ir.graph import Graph
 from tracer.reporting import boxes, drawing, text
+from tracer.reporting.findings import Findings
 from tracer.reporting.markup import Content, Markup, tag
 from tracer.rewrites.policy import Decision
-
-if TYPE_CHECKING:
-    from tracer.reporting.report import Report
 
 _MOST_STABLEHLO = 2_000_000  # characters
 _MOST_ELEMENTS = 64  # of a constant in it
@@ -29,7 +27,7 @@ def document(title: str, contents: Iterable[Content]) -> str:
     return f"<!doctype html>\n{tag('html', head, body, lang='en')}\n"
 
 
-def section(report: "Report") -> Markup:
+def section(report: Findings) -> Markup:
     return tag(
         "section",
         tag("h2", report.function),
@@ -52,7 +50,7 @@ def _row(*cells: Content, **attributes: str) -> Markup:
     return tag("tr", (tag("td", each) for each in cells), **attributes)
 
 
-def _decisions(title: str, why: str, decisions: Sequence[Decision], report: "Report") -> Content:
+def _decisions(title: str, why: str, decisions: Sequence[Decision], report: Findings) -> Content:
     summaries = {rule.name: rule.summary for rule in report._plan.options.rules}
     rows = [
         _row(
@@ -66,7 +64,7 @@ def _decisions(title: str, why: str, decisions: Sequence[Decision], report: "Rep
     return [tag("h3", title), _table(("Rule", "Line", "Your code", why), rows)] if rows else ()
 
 
-def _sharding(report: "Report") -> Iterator[Content]:
+def _sharding(report: Findings) -> Iterator[Content]:
     yield tag("h3", text.mesh_title(report))
     yield (tag("p", each) for each in text.traffic(report))
     for site, count in Counter(report.sites).items():
@@ -84,7 +82,7 @@ def _sharding(report: "Report") -> Iterator[Content]:
         yield _table(("Strategy", "Each device receives", "and holds"), rows)
 
 
-def _graphs(report: "Report") -> Iterator[Content]:
+def _graphs(report: Findings) -> Iterator[Content]:
     plan = report._plan
     graphs = {"Before": plan.captured, "After": plan.graph}
     if plan.graph is plan.captured:
@@ -95,7 +93,7 @@ def _graphs(report: "Report") -> Iterator[Content]:
     yield tag("div", (_pictures(*each, report) for each in graphs.items()), class_="pair")
 
 
-def _pictures(title: str, graph: Graph, report: "Report") -> Markup:
+def _pictures(title: str, graph: Graph, report: Findings) -> Markup:
     graph = boxes.as_it_runs(graph, report.target.platform)
     rewritten = {each.line for each in report.rewrites}
     figures = []
@@ -107,7 +105,7 @@ def _pictures(title: str, graph: Graph, report: "Report") -> Markup:
     return tag("div", figures)
 
 
-def _stablehlo(report: "Report") -> str:
+def _stablehlo(report: Findings) -> str:
     if not report.target.outermost:
         return "It is part of the StableHLO of the transformation around it."
     lowered = report._traced(True).lower(lowering_platforms=(report.target.platform,))

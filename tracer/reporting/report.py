@@ -1,15 +1,13 @@
 """`explain`: what the optimiser does to a function, and what it leaves."""
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import jax
-from jax.sharding import AbstractMesh
 
-from sharding.traffic import collectives, total
 from tracer.compiler.partitioning import PlannedSite
+from tracer.compiler.pipeline import is_preparation
 from tracer.compiler.planning import Plan
 from tracer.ir.compat import jit
 from tracer.ir.inlining import SEALED, is_sealed
@@ -22,38 +20,11 @@ from tracer.jit.staging import Outcome
 from tracer.jit.targets import planning_for
 from tracer.jit.tuning import obstacle, tuned_plan
 from tracer.reporting import page, text
-from tracer.rewrites.policy import Decision
-from tracer.rewrites.target import Target
+from tracer.reporting.findings import Findings
 
 
-@dataclass(frozen=True, repr=False)
-class Report:
-    """Each decision has a `.rule`, a `.source` ("path:line") and, if declined, a `.reason`."""
-
-    function: str
-    target: Target
-    rewrites: list[Decision]
-    declined: list[Decision]
-    faults: list[str]
-    unopened: list[str]  # compiled functions that it calls, which have options of their own
-    sites: list[PlannedSite]  # each has an `.op`, a `.source` and a `.strategy`
-    _plan: Plan = field(compare=False)
-    _traced: Callable[[bool], jax.stages.Traced] = field(compare=False)  # ours, or jax.jit's
-    tuning: str | None = None  # what `autotune=True` did
-    recompilations: Sequence[str] = ()  # what had changed, each time that a call compiled again
-    would_recompile: str | None = None  # what is new in these arguments
-
-    @functools.cached_property
-    def traffic(self) -> tuple[float, float] | None:
-        """The bytes that each device receives per call under `compile`, and under `jax.jit`.
-
-        This compiles both. None if there are no devices to compile for.
-        """
-        if isinstance(self.target.mesh, AbstractMesh) or not self.target.outermost:
-            return None
-        executables = (self._traced(each).lower().compile() for each in (True, False))
-        ours, plain = (total(collectives(each.as_text() or "")) for each in executables)
-        return ours, plain
+class Report(Findings):
+    """What `explain` returns: the findings, and the ways to show them."""
 
     def html(self) -> str:
         """One self-contained page: the rewrites, both graphs, the sharding plan, the StableHLO."""
@@ -79,7 +50,7 @@ def report_on(outcome: Outcome, step: Compiled, args: Any, kwargs: Any) -> Repor
     """The report on a trace of `step` that has been made, for these arguments."""
     plan, target, platform = outcome.plan, outcome.plan.target, planning_for.value
     sealed = (node for each in plan.captured.walk() for node in each.nodes if is_sealed(node))
-    decisions = [each for each in plan.decisions if not isinstance(each, PlannedSite)]
+    decisions = [x for x in plan.decisions if not (isinstance(x, PlannedSite) or is_preparation(x))]
     args, kwargs = without_data(step._spread((args, kwargs), runs=False)[1])
 
     def traced(ours: bool) -> jax.stages.Traced:
@@ -100,6 +71,8 @@ def report_on(outcome: Outcome, step: Compiled, args: Any, kwargs: Any) -> Repor
         faults=list(plan.faults),
         unopened=sorted({node.params["name"].removesuffix(SEALED) for node in sealed}),
         sites=[each for each in plan.decisions if isinstance(each, PlannedSite)],
+        prepared=list(filter(is_preparation, plan.decisions)),
+        xla_options=plan.xla_options,
         _plan=plan,
         _traced=traced,
         tuning=_tuning(plan),

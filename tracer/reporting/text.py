@@ -3,7 +3,7 @@
 import linecache
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from jax.sharding import AbstractMesh
 
@@ -11,40 +11,39 @@ from sharding.layouts import format_layout
 from tracer.compiler import partitioning
 from tracer.compiler.partitioning import PlannedSite
 from tracer.ir.sources import Line
+from tracer.reporting.findings import Findings
 from tracer.rewrites.policy import Decision
-
-if TYPE_CHECKING:
-    from tracer.reporting.report import Report
 
 NO_MATCH = "No rule matches, so XLA gets the program that jax.jit would give it."
 _LAST_RECOMPILATIONS = 5
 
 
-def lines(report: "Report") -> Iterator[str]:
+def lines(report: Findings) -> Iterator[str]:
     yield f"{report.function} {summary(report)}"
     if is_empty(report):
         yield NO_MATCH
+    yield from _decisions("Prepared", report.prepared)
     yield from _decisions("Rewritten", rewrites(report))
     yield from _decisions("Declined", report.declined)
     yield from _sites(report) if report.target.mesh is not None else ()
     yield from remarks(report)
 
 
-def summary(report: "Report") -> str:
+def summary(report: Findings) -> str:
     counts = f"{len(rewrites(report))} rewritten, {len(report.declined)} declined"
     return f"on {report.target.platform}, {report.target.numerics}: {counts}"
 
 
-def is_empty(report: "Report") -> bool:
+def is_empty(report: Findings) -> bool:
     return not (report.rewrites or report.declined or report.unopened or report.sites)
 
 
-def rewrites(report: "Report") -> list[Decision]:
+def rewrites(report: Findings) -> list[Decision]:
     """The partitioner's are shown as sites."""
     return [each for each in report.rewrites if each.rule != partitioning.NAME]
 
 
-def remarks(report: "Report") -> Iterator[str]:
+def remarks(report: Findings) -> Iterator[str]:
     yield from (f"{name} has options of its own: explain it apart." for name in report.unopened)
     yield from [report.tuning] if report.tuning else ()
     yield from recompilations(report.recompilations)
@@ -72,7 +71,7 @@ def format_bytes(count: float) -> str:
     return f"{count / (2**20 if unit == 'MiB' else 2**10):.2f} {unit}"
 
 
-def mesh_title(report: "Report") -> str:
+def mesh_title(report: Findings) -> str:
     mesh = report.target.mesh
     axes = ",".join(f"{name}={size}" for name, size in mesh.shape.items())
     imagined = ", without devices, so XLA's figures are estimates"
@@ -92,7 +91,7 @@ def layouts(site: PlannedSite) -> str:
     )
 
 
-def traffic(report: "Report") -> Iterator[str]:
+def traffic(report: Findings) -> Iterator[str]:
     if report.traffic:
         ours, plain = map(format_bytes, report.traffic)
         yield f"In the compiled HLO each device receives {ours} a call; under jax.jit, {plain}."
@@ -109,7 +108,7 @@ def _decisions(title: str, decisions: Sequence[Decision]) -> Iterator[str]:
             yield f"    because {decision.reason}"
 
 
-def _sites(report: "Report") -> Iterator[str]:
+def _sites(report: Findings) -> Iterator[str]:
     yield f"{mesh_title(report)}:"
     for site, count in Counter(report.sites).items():
         yield f"  {site.op} at {site.line}: {site.strategy}{times(count)}"

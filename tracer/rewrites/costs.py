@@ -45,6 +45,7 @@ class Range(NamedTuple):
     amount: float
     least: float = 0
     most: float = math.inf
+    always_reported: bool = False  # for a pattern so rare that even a far miss is worth a line
 
     @property
     def miss(self) -> float:
@@ -115,12 +116,12 @@ def _judge(estimate: Estimate, machine: Machine) -> Objection | None:
     match estimate:
         case Gain():
             return _judge_gain(estimate, machine)
-        case Range() if estimate.miss > NEAR:
+        case Range(always_reported=False) if estimate.miss > NEAR:
             return Objection(Verdict.IRRELEVANT, "")
         case Range(what, amount, least, most) if estimate.miss > 1:
             bound = f"from {_number(least)}" if amount < least else f"up to {_number(most)}"
             reason = f"{what.format(_number(amount))}, and it is measured to pay {bound}"
-            return Objection(Verdict.UNCERTAIN, reason)
+            return Objection(Verdict.LOSES if estimate.miss > NEAR else Verdict.UNCERTAIN, reason)
         case Limit(amount, most, reason) if amount > most:
             return Objection(Verdict.UNCERTAIN, reason)
         case Memory(needed, allowed, reason) if needed > allowed:

@@ -88,12 +88,9 @@ class _Sweep:
         return self._done[graph, scope]
 
     def _rewrite(self, original: Graph, scope: Scope) -> Graph:
-        from tracer.rules.masking import masks_as_selects
-
         clean = remove_dead_code(original)
         if self._until_settled:
             clean = merge_duplicates(clean)
-        clean = masks_as_selects(clean, scope, keep_one_hots=self._until_settled)
         result = self._apply_node_rules(self._apply_graph_rules(clean, scope), scope)
         return original if result is clean else remove_dead_code(result)
 

@@ -3,6 +3,7 @@
 Times are in units of one element that a plain pass over memory reads or writes.
 """
 
+import math
 from dataclasses import dataclass, replace
 
 from tracer.ir import compat
@@ -18,9 +19,12 @@ class Machine:
     products_per_element: float = 16  # multiplied and added while one element moves
     least_saving: float = 2**15  # less is lost in the cost of a call
     least_gain: float = 1.5  # the model of work and traffic is no more accurate than this
-    spare_bytes: int = 2**25  # of memory, that one firing of a rule may take
+    spare_bytes: float = 2**25  # of memory, that one firing of a rule may take
     cache_bytes: int = 2**22
     least_fused_elements: int = 2**15  # from which a pass over an array is worth improving
+
+    # From this many elements, stabilisers take forms that are quick but have no sound derivative.
+    least_cheaply_stabilised: float = 2**13
 
     # Gathers and scatters.
     gathered_element: float = 4
@@ -98,5 +102,8 @@ class Machine:
 
 CPU = Machine()
 # Nothing is measured on an accelerator, so each borrows the CPU's figures and is trusted less.
-UNMEASURED = replace(CPU, is_measured=False)
+# The quick stabilisers branch, which would make the host wait for it.
+UNMEASURED = replace(CPU, is_measured=False, least_cheaply_stabilised=math.inf)
+# For preparing a gradient, which must not depend on where it is computed, or on its size.
+NO_PLATFORM = replace(UNMEASURED, spare_bytes=math.inf)
 MACHINES = {"cpu": CPU, "cuda": UNMEASURED, "rocm": UNMEASURED, "tpu": UNMEASURED}

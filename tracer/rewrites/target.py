@@ -6,7 +6,7 @@ from typing import Any, Literal
 from jax.sharding import Sharding
 
 from sharding import SpmdConfig
-from tracer.rewrites.machines import MACHINES, UNMEASURED, Machine
+from tracer.rewrites.machines import MACHINES, NO_PLATFORM, UNMEASURED, Machine
 
 Numerics = Literal["relaxed", "strict"]
 
@@ -18,7 +18,7 @@ PLATFORMS = tuple(MACHINES)
 class Target:
     """Where and how a graph will run. `layouts` and `donated` have an entry per graph input."""
 
-    platform: str  # one of PLATFORMS
+    platform: str  # one of PLATFORMS; empty while a gradient is prepared
     numerics: Numerics
     layouts: tuple[Sharding | None, ...]  # None unless the input is known to span devices
     donated: tuple[bool, ...]
@@ -30,4 +30,4 @@ class Target:
 
     @property
     def machine(self) -> Machine:
-        return MACHINES.get(self.platform, UNMEASURED)
+        return MACHINES.get(self.platform, UNMEASURED) if self.platform else NO_PLATFORM

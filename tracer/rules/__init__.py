@@ -20,6 +20,7 @@ from tracer.rules.linalg.reordering import reorder_products
 from tracer.rules.linalg.slices import slice_first
 from tracer.rules.loops.rerolling import reroll_loop
 from tracer.rules.loops.scans import hoist_from_scan, sink_from_scan
+from tracer.rules.masking import mask_as_select
 from tracer.rules.nn.chunked_head import chunk_head
 from tracer.rules.nn.cross_entropy import pick_class, sum_of_scatter
 from tracer.rules.nn.normalisation import softmax_gradient, variance_gradient
@@ -30,7 +31,10 @@ from tracer.rules.sparse.updates import sparse_update
 from tracer.rules.splits.cancelling import cancel_split
 from tracer.rules.splits.hoisting import hoist_over_split
 from tracer.rules.splits.joins import hoist_over_concatenate
-from tracer.rules.stability.stabilisers import STABILISERS
+from tracer.rules.stability import STABILISERS
+
+# These change nothing that XLA would not change itself, but before other rules can hide it.
+PREPARATIONS = (mask_as_select,)
 
 # Each of these sees a whole graph once, before the others see it an operation at a time.
 _WHOLE_GRAPH = (hoist_over_split, reroll_loop, sparse_optimiser, chunk_head)
@@ -69,6 +73,6 @@ LOWERINGS = (
     *REGISTERED,
 )
 
-RULES = REWRITES + LOWERINGS
+RULES = PREPARATIONS + REWRITES + LOWERINGS
 
-__all__ = ["LOWERINGS", "REWRITES", "RULES"]
+__all__ = ["LOWERINGS", "PREPARATIONS", "REWRITES", "RULES"]

@@ -1,79 +1,133 @@
 """XLA turns `x * mask`, for a boolean mask, into a select, so a NaN behind the mask vanishes.
 
 Programs rely on that unawares. XLA does it only while it can see the cast, which a rule that slices
-or moves the product would hide. So we do it first.
+or moves the product would hide. So we do it first, wherever XLA might.
 """
 
 from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.extend import source_info_util
+from jax.extend.core import primitives
 
-from tracer.ir.cleanup import remove_dead_code
 from tracer.ir.graph import Graph, Node, Value
-from tracer.ir.inlining import splice
-from tracer.ir.jaxprs import bind_node, typed_like
+from tracer.ir.jaxprs import bind_node
+from tracer.ir.ops import COPIES, REARRANGEMENTS, SUMS, Dot
+from tracer.rewrites.driver import Swept, rewrite_graph
+from tracer.rewrites.policy import Policy
+from tracer.rewrites.rewriter import Arrays
+from tracer.rewrites.rule import Rule, node_rule
 from tracer.rewrites.scope import Scope
+from tracer.rewrites.site import Site
 
-_MOVES = frozenset({"broadcast_in_dim", "reshape", "squeeze", "transpose"})
-_SUMS = frozenset({"reduce_sum", "dot_general"})
+_MAX_DEPTH = 16  # of the operations between a cast and its product
 
 
-def masks_as_selects(graph: Graph, scope: Scope, keep_one_hots: bool) -> Graph:
-    """`keep_one_hots` spares the sums over a comparison, for the rules that skip their zeros."""
-    may_be_moved = scope.target.numerics != "strict" and not scope.partitioned
-    if not (may_be_moved and any(map(_casts_booleans, graph.nodes))):
-        return graph
-    casts: dict[Value, list[Node]] = {}  # for each mask, the operations from its cast onwards
-    nodes: list[Node] = []
-    renamed: dict[Value, Value] = {}
-    summed = {x for node in graph.nodes if node.op in _SUMS for x in node.inputs}
-    compared = {node.outputs[0] for node in graph.nodes if node.op == "eq" and keep_one_hots}
-    for original in graph.nodes:
-        node = original.with_inputs([renamed.get(each, each) for each in original.inputs])
-        if _casts_booleans(node):
-            casts[node.outputs[0]] = [node]
-        elif node.op in _MOVES and node.inputs[0] in casts and _keeps_size(node):
-            casts[node.outputs[0]] = [*casts[node.inputs[0]], node]
-        elif node.op == "mul" and (side := _masked_side(node, casts)) is not None:
-            cast, *moves = casts[node.inputs[side]]
-            if not (node.outputs[0] in summed and cast.inputs[0] in compared):
-                operands = [cast.inputs[0], node.inputs[1 - side]]
-                body = _select(node, operands, moves, scope)
-                if body.outputs[0].can_replace(node.outputs[0]):
-                    added, (renamed[node.outputs[0]],) = splice(body, operands, node)
-                    nodes += added
-                    continue
-        nodes.append(node)
-    outputs = [renamed.get(each, each) for each in graph.outputs]
-    return remove_dead_code(graph.with_body(nodes, outputs)) if renamed else graph
+class _Mask(NamedTuple):
+    side: int  # which operand of the product it is
+    boolean: Value
+    moves: list[Node]  # that bring it to that operand's shape, in order
+
+
+def _unchanged_operand(node: Node, site: Site) -> Value | None:
+    """The operand whose zeros and ones `node` passes on, in the same places."""
+    if node.op in ("convert_element_type", "stop_gradient", "copy"):
+        return node.inputs[0]
+    if node.op not in SUMS | {"mul", "div"}:
+        return None
+    neutral = 0 if node.op in SUMS else 1
+    orders = [node.inputs] if node.op in ("sub", "div") else [node.inputs, node.inputs[::-1]]
+    for kept, other in orders:
+        if site.constant(other) == neutral and kept.shape == node.outputs[0].shape:
+            return kept
+    return None
+
+
+def _mask_at(side: int, site: Site) -> _Mask | None:
+    value, moves = site.node.inputs[side], list[Node]()
+    for _ in range(_MAX_DEPTH):
+        if value.dtype == bool:
+            return _Mask(side, value, moves[::-1])
+        if (node := site.producer(value)) is None:
+            break
+        if (operand := _unchanged_operand(node, site)) is not None:
+            value = operand
+        elif node.op in REARRANGEMENTS | COPIES and len(node.inputs) == 1:
+            moves.append(node)
+            value = node.inputs[0]
+        else:
+            break
+    return None
+
+
+def _masked_product(site: Site) -> _Mask | None:
+    node, (result,) = site.node, site.node.outputs
+    if not result.is_inexact:
+        return None
+    if node.op == "dot_general" and Dot(node).rows(0) * Dot(node).rows(1) != 1:
+        return None  # XLA makes a multiplication only of a product that pairs off the elements
+    for side in (0, 1):
+        other = node.inputs[1 - side]
+        may_be_nan = other.dtype == result.dtype and site.constant(other) is None
+        if may_be_nan and (mask := _mask_at(side, site)) and _xla_may_see(mask, site):
+            return mask
+    return None
+
+
+def _xla_may_see(mask: _Mask, site: Site) -> bool:
+    """A broadcast hides a mask from XLA, unless the other operand is broadcast as well."""
+    other = site.node.inputs[1 - mask.side]
+    size = (site.node.outputs[0] if site.node.op == "mul" else other).size
+    maker = site.producer(other)
+    other_is_broadcast = other.size != size or bool(maker and maker.op == "broadcast_in_dim")
+    return mask.boolean.size == size or other_is_broadcast
+
+
+@node_rule(("mul", "dot_general"), _masked_product, partitionable=True)
+def mask_as_select(mask: _Mask, node: Node, arrays: Arrays) -> Array:
+    """x * mask = where(mask, x, 0), as XLA has it. This is kept only if another rule fires."""
+    kept, x = arrays[mask.boolean], arrays[node.inputs[1 - mask.side]]
+    for move in mask.moves:
+        (kept,) = bind_node(move, [kept])
+    if node.op == "mul":
+        return _select(kept, x)
+    product, (result,) = Dot(node), node.outputs
+    kept, x = _batch_first(kept, product, mask.side), _batch_first(x, product, 1 - mask.side)
+    summed = tuple(range(product.batch_rank, x.ndim))
+    return _select(kept, x).sum(summed).reshape(result.shape)
+
+
+def _batch_first(operand: Array, product: Dot, side: int) -> Array:
+    order = (*product.batch[side], *product.contracted[side], *product.free(side))
+    ones = range(-len(product.free(side)), 0)
+    return operand.transpose(order).squeeze(tuple(ones))
+
+
+def _select(kept: Array, x: Array) -> Array:
+    kept, x = jnp.broadcast_arrays(kept, x)
+    return lax.select(kept, x, jnp.zeros_like(x))
+
+
+def masks_as_selects(graph: Graph, scope: Scope, rules: Sequence[Rule], policy: Policy) -> Swept:
+    """The stage. It is no suspect in a bisection, since the other rules are right only after it."""
+    if not any(_casts_booleans(node) for each in graph.walk() for node in each.nodes):
+        return graph, []
+    opened = graph.map_all(lambda each: each.with_body([*map(_as_call, each.nodes)], each.outputs))
+    result, decisions = rewrite_graph(opened, scope, rules, replace(policy, only=None))
+    fired = [each for each in decisions if each.reason is None]
+    return (result, fired) if fired else (graph, [])
 
 
 def _casts_booleans(node: Node) -> bool:
-    is_cast = node.op == "convert_element_type"
-    return is_cast and node.inputs[0].dtype == bool and node.outputs[0].is_inexact
+    may_cast = node.op in ("convert_element_type", "dot_general")
+    return may_cast and any(each.dtype == bool for each in node.inputs)
 
 
-def _keeps_size(node: Node) -> bool:
-    return len(node.inputs) == 1 and node.inputs[0].type.size == node.outputs[0].type.size
-
-
-def _masked_side(node: Node, casts: dict[Value, list[Node]]) -> int | None:
-    """A mask that is stretched stays a product in XLA too."""
-    (result,) = node.outputs
-    if any(x.dtype != result.dtype for x in node.inputs):
-        return None
-    masks = (side for side, x in enumerate(node.inputs) if x in casts and x.shape == result.shape)
-    return next(masks, None)
-
-
-def _select(product: Node, operands: Sequence[Value], moves: Sequence[Node], scope: Scope) -> Graph:
-    def select(mask: Array, x: Array) -> list[Array]:
-        for move in moves:
-            (mask,) = bind_node(move, [mask])
-        x = jnp.broadcast_to(x, mask.shape)
-        return [typed_like(lax.select(mask, x, jnp.zeros_like(x)), product.outputs[0])]
-
-    with product.context.manager, source_info_util.reset_name_stack():
-        return scope.trace(select, operands)
+def _as_call(node: Node) -> Node:
+    """XLA sees into a checkpoint unless differentiation has put a barrier around it."""
+    if node.op != "remat2" or (node.params["differentiated"] and node.params["prevent_cse"]):
+        return node
+    params = {"call_jaxpr": node.params["jaxpr"]}
+    return replace(node, primitive=primitives.closed_call_p, params=params)

@@ -60,8 +60,15 @@ def _costs(sort: Sorted, node: Node, machine: Machine) -> Iterator[Estimate]:
         yield Loss("the sorted array is needed elsewhere too")
     length = sort.key.shape[sort.axis]
     most = machine.most_kept_of_sort * length
-    yield Range(f"it needs {{}} of {length} elements in order", sort.needed, most=most)
-    yield Range("the sort has {} elements", sort.key.size, least=machine.least_sorted_elements)
+    yield Range(
+        f"it needs {{}} of {length} elements in order", sort.needed, most=most, always_reported=True
+    )
+    yield Range(
+        "the sort has {} elements",
+        sort.key.size,
+        least=machine.least_sorted_elements,
+        always_reported=True,
+    )
 
 
 @node_rule("slice", _sliced_sort, _costs, exact=True, platforms=CPU_ONLY)

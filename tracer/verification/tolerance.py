@@ -14,7 +14,7 @@ import numpy as np
 
 from tracer.compiler.pipeline import Pass
 from tracer.ir.compat import jit
-from tracer.ir.graph import Constant, Graph, Value
+from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import as_function
 from tracer.rewrites.driver import rewrite_graph, substitute_once
 from tracer.rewrites.patterns import op
@@ -23,7 +23,8 @@ from tracer.rewrites.rule import Rule, rewrite
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.site import Site
 from tracer.rewrites.target import Target
-from tracer.rules.stability.stabilisers import STABILISERS
+from tracer.rules.stability import STABILISERS
+from tracer.verification.noise import disturbed, has_narrow_floats
 
 Array = np.ndarray[Any, Any]
 Arrays = list[Array]
@@ -32,6 +33,7 @@ Runner = Callable[[Callable[..., Any], Sequence[Any]], Arrays]
 _SAMPLES = 24  # a sign that rounding decides stays the same in n runs once in 2**n times
 _ROUNDINGS = 4  # units in the last place that need no excuse
 _NOISE_MARGIN = 8
+_NARROW_SHARE = 1 / 4  # of that margin, where every rounding is disturbed and not only the inputs
 
 
 class Tolerance:
@@ -87,14 +89,15 @@ class Tolerance:
 
     @functools.cached_property
     def _noise(self) -> Arrays:
-        """How far each element moves when every float that goes in changes in its last digits."""
-        graph, constants = _with_constants_as_inputs(self._graph)
-        program = jit(as_function(graph))
+        """How far each element moves when the last digits of floats are disturbed."""
         noise = [np.zeros(each.shape) for each in self._expected]
-        for seed in range(_SAMPLES):
-            nudged = [_nudge(each, seed) for each in (*self._operands, *constants)]
-            for leaf, result in enumerate(self._run(program, nudged)):
-                noise[leaf] = np.maximum(noise[leaf], _distance(result, self._expected[leaf]))
+        for narrow in (False, True) if has_narrow_floats(self._graph) else (False,):
+            program, share = jit(disturbed(self._graph, narrow)), _NARROW_SHARE if narrow else 1
+            for seed in range(_SAMPLES):
+                results = self._run(program, [np.uint32(seed), *self._operands])
+                for leaf, result in enumerate(results):
+                    moved = share * _distance(result, self._expected[leaf])
+                    noise[leaf] = np.maximum(noise[leaf], moved)
         for leaf, expected in enumerate(self._expected):
             if _is_inexact(expected) and not noise[leaf].any():  # nothing in it was scrambled
                 scale = _magnitude(expected).max(initial=0)
@@ -121,35 +124,6 @@ def _absorb_zeros(operands: tuple[jax.Array, jax.Array], site: Site) -> jax.Arra
     real = meet(~jnp.isfinite(a), b != 0) | meet(a != 0, ~jnp.isfinite(b))
     finite_parts = (jnp.where(jnp.isfinite(each), each, 0) for each in operands)
     return jnp.where(real, apply(a, b), apply(*finite_parts))
-
-
-def _with_constants_as_inputs(graph: Graph) -> tuple[Graph, list[Any]]:
-    read = (value for node in graph.nodes for value in node.inputs)
-    lifted = {v: Value(v.type) for v in read if isinstance(v, Constant) and not v.literal}
-    nodes = [node.with_inputs([lifted.get(v, v) for v in node.inputs]) for node in graph.nodes]  # type: ignore[call-overload]
-    inputs = (*graph.inputs, *lifted.values())
-    return Graph(inputs, tuple(nodes), graph.outputs, graph.debug_info), [v.data for v in lifted]
-
-
-def _nudge(operand: Any, seed: int) -> Any:
-    """Scramble the lowest bits, but leave comparisons as they were.
-
-    So equal values stay equal, and round numbers, such as masks and labels, stay as they are.
-    """
-    if isinstance(operand, jax.Ref) or not jnp.issubdtype(jax.typeof(operand).dtype, jnp.inexact):
-        return operand
-    x = jnp.asarray(operand)
-    if jnp.iscomplexobj(x):
-        return jax.lax.complex(_nudge(x.real, seed), _nudge(x.imag, seed))
-    width = jnp.finfo(x.dtype).bits
-    if width < 16:
-        return x
-    bits = x.view(f"uint{width}")
-    hashed = (bits.astype(np.uint32) + np.uint32(seed * 40503 + 1)) * np.uint32(2654435761)
-    hashed = (hashed ^ (hashed >> 15)) * np.uint32(2246822519)
-    scrambled = bits ^ (hashed >> (31 if width == 16 else 27)).astype(bits.dtype)
-    is_round = bits % 2 ** (jnp.finfo(x.dtype).nmant // 2) == 0
-    return jnp.where(jnp.isfinite(x) & ~is_round, scrambled.view(x.dtype), x)
 
 
 def _is_inexact(x: Array) -> bool:

@@ -1,6 +1,6 @@
 """Seeded programs that lean towards a rule's pattern and its near misses."""
 
-from tests.fuzz.programs import algebra, kernels, structure, training
+from tests.fuzz.programs import algebra, kernels, stability, structure, training
 from tests.fuzz.programs.program import Program
 
 # Each family, with the rules that it must make fire, and how far results may differ by rounding.
@@ -29,6 +29,9 @@ FAMILIES = {
     kernels.pools: (["average_pool_gradient"], 0),
     kernels.filters: (["short_convolution"], 0),
     kernels.running_sums: (["compensated_cumsum"], 0),
+    stability.sigmoids: (["log_one_plus_exp", "sigmoid_by_hand"], 2e-6),
+    stability.sums_of_exponentials: (["log_sum_exp"], 1e-5),
+    stability.masked_products: (["slice_first"], 0),
 }
 
 __all__ = ["FAMILIES", "Program"]

@@ -9,7 +9,10 @@ from jax import lax
 class Program:
     """Drawn while it is traced: each trace makes the same choices, and asks for the same inputs."""
 
-    def __init__(self, family, seed):
+    def __init__(self, family, seed, in_x64=False):
+        self.in_x64 = in_x64  # it turns x64 on for itself, and widens its float32 inputs
+        self.tolerance = None  # a family may set it, in place of its usual one
+        self.has_narrow_floats = False
         self.family, self.seed, self.args, self._given = family, seed, [], None
         self._values = np.random.default_rng([seed, 1])
         self.is_spoilt = seed % 7 == 6  # some inputs hold a NaN or an infinity
@@ -21,7 +24,8 @@ class Program:
 
     def _draw(self):
         self.random, self.also = np.random.default_rng(self.seed), []
-        return self.family(self), self.also
+        with jax.enable_x64(self.in_x64):
+            return self.family(self), self.also
 
     def pick(self, *options):
         return options[self.random.integers(len(options))]
@@ -33,6 +37,13 @@ class Program:
         return 0 if self.chance(0.01) else self.pick(1, 2, 3, 5, 5, 8, 8, 13)
 
     def array(self, shape, dtype=np.float32, among=(-2, -1, 0, 1, 2)):
+        x = self._input(shape, dtype, among)
+        if self.in_x64 and x.dtype == np.float32:
+            return x.astype(np.float64) * (1 + 2**-28)  # with digits that float32 would lose
+        self.has_narrow_floats |= jnp.issubdtype(x.dtype, jnp.inexact)
+        return x
+
+    def _input(self, shape, dtype, among):
         if self._given is not None:
             return next(self._given)
         values = np.array(self._values.choice(np.array(among), shape)).astype(dtype)

@@ -48,13 +48,9 @@ def _shapes(node: Node) -> Convolution:
 
 
 def _computed(found: _Found, node: Node, arrays: Arrays) -> Array:
-    def ours(lhs, rhs):
-        conv = Convolution.of(lhs, rhs, node.params)
-        return conv.restore(found.method(conv))
-
-    return lax.platform_dependent(
-        *arrays.of(node.inputs), default=partial(node.primitive.bind, **node.params), cpu=ours
-    )
+    lhs, rhs = arrays.of(node.inputs)
+    conv = Convolution.of(lhs, rhs, node.params)
+    return conv.restore(found.method(conv))
 
 
 def _grouped(site: Site) -> _Found | None:

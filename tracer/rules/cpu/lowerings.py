@@ -52,7 +52,7 @@ def _as_rule(entry: lowering.Lowering) -> Rule:
 
     def lower(context: lowering.Context, node: Node, arrays: Arrays) -> Array:
         try:
-            return lowering.emit(entry, context, arrays.of(node.inputs), node.params)
+            return entry.compute(context, *arrays.of(node.inputs), **node.params)
         except lowering.Unsuitable as refusal:
             raise Decline(str(refusal)) from None
 

@@ -106,7 +106,7 @@ def _stacked_bytes(values: Iterable[Value], scan: Scan) -> int:
 
 
 def _room(kept: int, machine: Machine) -> Memory:
-    reason = f"it would keep {kept >> 20} MiB, and may keep {machine.spare_bytes >> 20}"
+    reason = f"it would keep {kept >> 20} MiB, and may keep {machine.spare_bytes / 2**20:.0f}"
     return Memory(kept, machine.spare_bytes, reason)
 
 

@@ -90,10 +90,16 @@ def sum_of_scatter(found: _Scattered, node: Node, arrays: Arrays) -> Array:
 
 def _picked(site: Site) -> _Picked | None:
     node, negated = _terms(site)
-    if node is None or node.op != "mul" or (hot := one_hot_operand(node, site)) is None:
+    if node is None or node.op not in ("mul", "select_n"):
         return None
-    (product,), other = node.outputs, node.inputs[1 - hot.side]
-    is_whole = node.inputs[hot.side].shape == product.shape and other.dtype == product.dtype
+    if (hot := one_hot_operand(node, site)) is None:
+        return None
+    (terms,), other = node.outputs, node.inputs[1 - hot.side]
+    if node.op == "select_n":
+        if hot.side != 0 or node.inputs[0].dtype != bool or site.constant(node.inputs[1]) != 0:
+            return None
+        other = node.inputs[2]
+    is_whole = node.inputs[hot.side].shape == terms.shape and other.dtype == terms.dtype
     if not (is_whole and _sums_classes(site.node, hot.axis)):
         return None
     return _Picked(hot, Chain.behind(other, hot.axis, site), negated)

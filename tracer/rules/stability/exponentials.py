@@ -1,67 +1,79 @@
-"""Views that recognise softmax, sigmoid and sums of exponentials, however they are spelled."""
+"""Recognises softmax and sums of exponentials, however they are spelled."""
 
+import functools
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import lax
 
 from tracer.ir import compat
 from tracer.ir.graph import Node, Value
-from tracer.rewrites.patterns import match, op, var
+from tracer.ir.ops import PICKS, REARRANGEMENTS, RESHAPES, Gather
 from tracer.rewrites.site import Site
 
 _SEARCH_DEPTH = 8
-_RESHAPES = frozenset({"broadcast_in_dim", "reshape", "squeeze"})
-_PICKS = _RESHAPES | {"slice", "dynamic_slice", "gather", "transpose", "rev", "copy"}
-
-_X, _T = var("x"), var("t")
-_IS_NEGATIVE = op("lt", _X, 0)
-_FOLDED = op("select_n", _IS_NEGATIVE, op("neg", _X), _X)  # -|x|, as our replacements write it
-_NEVER_POSITIVE = (_FOLDED, op("neg", op("abs")), op("mul", -1, op("abs")), op("min", 0, _X))
+_COMMUTE_WITH_LOG = PICKS | REARRANGEMENTS | {"copy"}
 
 
 class Exponentials(NamedTuple):
     """A sum of `exp(x)` over `axes`, divided by `divisor`."""
 
-    x: Any
+    x: Value
     axes: tuple[int, ...]
     divisor: float
     shifted: bool  # whether a maximum has been subtracted from x already
+    dtype: Any  # in which to add: the widest that the program uses, and at least float32
 
 
 class PickedSoftmax(NamedTuple):
-    """Elements of a softmax: each of `picks` is a node, and its operands after the first."""
-
     softmax: Exponentials
-    picks: tuple[tuple[Node, tuple[Any, ...]], ...]
+    picks: list[Node]  # that take elements of it, in order
 
 
-def _is_real(value: Value) -> bool:
+def is_real(value: Value) -> bool:
     return value.is_array and jnp.issubdtype(value.dtype, jnp.floating)
 
 
-def _past_casts(value: Value, site: Site) -> Value:
-    while (node := site.producer(value)) and node.op == "convert_element_type":
-        if not _is_real(node.inputs[0]):
+def widest(dtypes: Sequence[Any]) -> Any:
+    return functools.reduce(_common_type, dtypes)
+
+
+def _holds(wide: Any, narrow: Any) -> bool:
+    outer, inner = jnp.finfo(wide), jnp.finfo(narrow)
+    return bool(outer.nmant >= inner.nmant and outer.nexp >= inner.nexp)
+
+
+def _common_type(a: Any, b: Any) -> Any:
+    return a if _holds(a, b) else b if _holds(b, a) else jnp.dtype("float32")
+
+
+def _past_casts(value: Value, site: Site, passed: list[Any]) -> Value:
+    """Looks through casts between real floats, and adds the types on the way to `passed`."""
+    while is_real(value):
+        passed.append(value.dtype)
+        node = site.producer(value)
+        if not (node and node.op == "convert_element_type" and is_real(node.inputs[0])):
             break
         value = node.inputs[0]
     return value
 
 
-def _exponent(value: Value, site: Site) -> Value | None:
-    node = site.producer(_past_casts(value, site))
-    return node.inputs[0] if node and node.op == "exp" and _is_real(node.inputs[0]) else None
+def exponent(value: Value, site: Site, passed: list[Any] | None = None) -> Value | None:
+    """The x of a real `exp(x)`. `passed` holds the types that `value` goes on to be cast to."""
+    passed = [] if passed is None else passed
+    node = site.producer(_past_casts(value, site, passed))
+    (result,) = site.node.outputs
+    if not (node and node.op == "exp" and is_real(node.inputs[0]) and is_real(result)):
+        return None
+    # A cast to less than both ends have is there to round, as in quantisation.
+    (x,) = node.inputs
+    keeps_digits = all(_holds(each, x.dtype) or _holds(each, result.dtype) for each in passed)
+    return x if keeps_digits else None
 
 
-def _unbounded_exponent(value: Value, site: Site) -> Value | None:
-    x = _exponent(value, site)
-    bounded = x is None or any(match(each, x, site) is not None for each in _NEVER_POSITIVE)
-    return None if bounded else x
-
-
-def _is_shifted(x: Value, site: Site) -> bool:
-    node = site.producer(_past_casts(x, site))
+def is_shifted(x: Value, site: Site) -> bool:
+    node = site.producer(_past_casts(x, site, []))
     if node is None or node.op != "sub":
         return False
     frontier = [node.inputs[1]]
@@ -70,21 +82,22 @@ def _is_shifted(x: Value, site: Site) -> bool:
         held = (inner for each in nodes for body in each.graphs() for inner in body.nodes)
         if any(each.op in ("reduce_max", "max") for each in (*nodes, *held)):
             return True
-        passing = _RESHAPES | {"stop_gradient", "select_n", "convert_element_type"}
+        passing = RESHAPES | {"stop_gradient", "select_n", "convert_element_type"}
         frontier = [value for each in nodes if each.op in passing for value in each.inputs]
     return False
 
 
 def _summed_exponentials(value: Value, site: Site) -> tuple[Exponentials, list[Node]] | None:
     """Also the reshapes that the sum went through, last first."""
-    reshapes, count = list[Node](), 1.0
+    reshapes, count, passed = list[Node](), 1.0, list[Any]()
     for _ in range(_SEARCH_DEPTH):
-        node = site.producer(_past_casts(value, site))
-        if node is None:
+        node = site.producer(_past_casts(value, site, passed))
+        if node is None or not is_real(node.outputs[0]):
             break
-        if node.op == "reduce_sum" and (x := _exponent(node.inputs[0], site)):
-            return Exponentials(x, (*node.params["axes"],), count, _is_shifted(x, site)), reshapes
-        if node.op in _RESHAPES and (node.op != "reshape" or not node.params["dimensions"]):
+        if node.op == "reduce_sum" and (x := exponent(node.inputs[0], site, passed)):
+            axes, dtype = tuple(node.params["axes"]), widest([jnp.dtype("float32"), *passed])
+            return Exponentials(x, axes, count, is_shifted(x, site), dtype), reshapes
+        if node.op in RESHAPES and (node.op != "reshape" or not node.params["dimensions"]):
             reshapes.append(node)
         elif node.op == "div" and _is_count(node, site):
             count *= site.constant(node.inputs[1])
@@ -101,12 +114,13 @@ def _is_count(division: Node, site: Site) -> bool:
 
 
 def _softmax(node: Node | None, site: Site) -> Exponentials | None:
-    if node and (axes := _library_softmax_axes(node)) is not None:
-        return Exponentials(node.inputs[0], axes, 1, shifted=False)
-    if node is None or node.op != "div":
+    if node and (axes := _library_softmax_axes(node)) is not None and is_real(node.inputs[0]):
+        dtype = widest([jnp.dtype("float32"), node.inputs[0].dtype])
+        return Exponentials(node.inputs[0], axes, 1, shifted=False, dtype=dtype)
+    if node is None or node.op != "div" or (x := exponent(node.inputs[0], site)) is None:
         return None
-    x, found = _exponent(node.inputs[0], site), _summed_exponentials(node.inputs[1], site)
-    if x is None or found is None or node.outputs[0].shape != x.shape:
+    found = _summed_exponentials(node.inputs[1], site)
+    if found is None or node.outputs[0].shape != x.shape:
         return None
     total, reshapes = found
     kept = [axis for axis in range(len(x.shape)) if axis not in total.axes]
@@ -139,83 +153,44 @@ def _axes_after(reshape: Node, axes: list[int]) -> list[int] | None:
     return [moved[axis] for axis in axes]
 
 
-def picked_softmax(value: Value, site: Site) -> PickedSoftmax | None:
-    picks: list[tuple[Node, tuple[Any, ...]]] = []
+def picked_softmax(site: Site) -> PickedSoftmax | None:
+    """The operand at `site`, if it is a softmax or elements of one."""
+    value, picks = site.node.inputs[0], list[Node]()
     for _ in range(_SEARCH_DEPTH):
         node = site.producer(value)
-        if found := _softmax(node, site):
-            return PickedSoftmax(found, tuple(picks[::-1]))
-        if node is None or node.op not in _PICKS:
+        if (
+            node
+            and node.op == "convert_element_type"
+            and is_real(value)
+            and is_real(node.inputs[0])
+        ):
+            found = _softmax(site.producer(node.inputs[0]), site)
+        else:
+            found = _softmax(node, site)
+        if found:
+            return PickedSoftmax(found, picks[::-1])
+        if node is None or node.op not in _COMMUTE_WITH_LOG:
             break
-        fill = node.params.get("fill_value")
-        if node.params.get("mode") is lax.GatherScatterMode.FILL_OR_DROP and fill == fill:
+        if node.op == "gather" and Gather(node).fills and not _is_nan(node.params["fill_value"]):
             break  # only NaN is its own logarithm
-        picks.append((node, node.inputs[1:]))
+        picks.append(node)
         value = node.inputs[0]
     return None
 
 
-def _sigmoid_argument(value: Value, site: Site) -> Value | None:
-    if not _is_real(value):
-        return None
-    if found := match(op("logistic", _X), value, site):
-        return found["x"]
-    quotient = op("div", op("select_n", _IS_NEGATIVE, 1, _T), op("add", 1, _T))
-    found = match(quotient, value, site)
-    folded = found and match(op("exp", _FOLDED), found["t"], site)
-    return found["x"] if found and folded and folded["x"] is found["x"] else None
+def _is_nan(number: Any) -> bool:
+    return bool(number != number)
 
 
-def _one_plus_exp(value: Value, site: Site) -> Value | None:
-    found = match(op("add", 1, var("x", _unbounded_exponent)), value, site)
-    return found["x"] if found else None
-
-
-def softplus_argument(value: Value, site: Site) -> Value | None:
-    """For the operand of `log` or `log1p`: the x of log(1 + exp(x))."""
-    return (_one_plus_exp if site.node.op == "log" else _unbounded_exponent)(value, site)
-
-
-def log_sigmoid_argument(value: Value, site: Site) -> tuple[Value, int] | None:
-    """For the operand of `log` or `log1p`: the x and the sign of log(sigmoid(sign * x))."""
-    if site.node.op == "log" and (x := _sigmoid_argument(value, site)):
-        return x, 1
-    sigmoid = var("x", _sigmoid_argument)
-    complement = op("sub", 1, sigmoid) if site.node.op == "log" else op("neg", sigmoid)
-    found = match(complement, value, site)
-    return (found["x"], -1) if found else None
-
-
-def written_sigmoid(value: Value, site: Site) -> tuple[Value, int, Value | None] | None:
-    """For the denominator 1 + exp(x): x, a sign and the n of n * sigmoid(sign * x)."""
-    node, x = site.node, _one_plus_exp(value, site)
-    if x is None:
-        return None
-    numerator = node.inputs[0]
-    if node.op == "integer_pow" or site.constant(numerator) == 1:
-        return x, -1, None
-    if _exponent(numerator, site) is x:
-        return x, 1, None
-    # A shared denominator is computed anyway. The derivative of log(1 + exp(x)) has one.
-    return (x, -1, numerator) if site.uses(value) == 1 else None
-
-
-def unshifted_softmax(_: Value, site: Site) -> Exponentials | None:
+def unshifted_softmax(site: Site) -> Exponentials | None:
     found = _softmax(site.node, site)
     return found if found and not found.shifted else None
 
 
-def unshifted_sum(value: Value, site: Site) -> Exponentials | None:
-    found = _summed_exponentials(value, site)
+def unshifted_sum(site: Site) -> Exponentials | None:
+    """The operand at `site`, if it is a sum of exponentials that may overflow."""
+    found = _summed_exponentials(site.node.inputs[0], site)
     if found is None or found[0].shifted:
         return None
     total, reshapes = found
-    keep_size = all(each.inputs[0].type.size == each.outputs[0].type.size for each in reshapes)
-    return total if keep_size else None
-
-
-def two_exponentials(value: Value, site: Site) -> tuple[Value, Value] | None:
-    found = match(op("add", var("a", _exponent), var("b", _exponent)), value, site)
-    if found is None or _is_shifted(found["a"], site):
-        return None
-    return found["a"], found["b"]
+    return total if all(each.inputs[0].size == each.outputs[0].size for each in reshapes) else None
