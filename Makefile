@@ -10,7 +10,7 @@ CORPUS_VENV ?= .venv-corpus
 
 BIN = $(VENV)/bin
 
-.PHONY: demo gpt2 test test-slow fuzz corpus bench traffic docs lint
+.PHONY: demo gpt2 test test-slow fuzz corpus bench sweep traffic docs lint
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -32,6 +32,9 @@ corpus: $(CORPUS_VENV)/.has-corpus
 
 bench: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks $(ARGS)
+
+sweep: $(VENV)/.has-test
+	$(BIN)/python -m benchmarks.sweep $(ARGS)
 
 traffic: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.traffic $(ARGS)

@@ -18,6 +18,11 @@ def to_spec(layout: Layout) -> jax.P:
     return jax.P(*entries)
 
 
+def from_spec(spec: jax.P, rank: int) -> Layout:
+    entries = (*spec, *[None] * rank)[:rank]
+    return tuple(each if isinstance(each, tuple) else (each,) if each else () for each in entries)
+
+
 def format_layout(layout: Layout) -> str:
     return f"[{', '.join('+'.join(axes) or '-' for axes in layout)}]"
 

@@ -97,7 +97,11 @@ def check(family, seed, patch):
     if rules := fired(compiled, *program.args):
         is_relaxed = numerics == "relaxed"
         may_heal = is_relaxed and not HEALING.isdisjoint(rules)
-        plain = jax.jit(fn)
+
+        def plain(*args):
+            with jax.enable_x64(program.in_x64):  # without which JAX cannot lower a 64-bit argmax
+                return jax.jit(fn)(*args)
+
         actual, expected = compiled(*program.args), plain(*program.args)
         tolerance = program.tolerance or FAMILIES[family][1]
         if program.in_x64 and not program.has_narrow_floats:

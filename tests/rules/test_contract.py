@@ -137,7 +137,9 @@ def test_it_keeps_the_digits_of_a_local_x64(rule):
         warnings.simplefilter("error", UserWarning)  # JAX warns when it truncates a type
         assert fires(rule, step, X)
         ours = step(X)
-    assert_same(ours, jax.jit(widened)(X), rtol=1e-12 if ours.dtype == np.float64 else 1e-6)
+    with jax.enable_x64(True):  # without which JAX cannot lower some of these
+        expected = jax.jit(widened)(X)
+    assert_same(ours, expected, rtol=1e-12 if ours.dtype == np.float64 else 1e-6)
 
 
 def test_it_keeps_weak_types(rule):

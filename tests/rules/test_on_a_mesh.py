@@ -173,3 +173,36 @@ def test_masks_on_a_mesh(how):
         step = jax.jit(gradient)
         np.testing.assert_allclose(step(*args), expected, atol=1e-5)
         assert {kind for _, kind in collectives(step, *args)} <= {"all-reduce"}
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes"),
+    [
+        (lambda a, b: jnp.log(jnp.exp(a) + jnp.exp(b)), [(256, 1), (1, 256)]),
+        *(
+            (fn, [(size, size)] * 2)
+            for size in (32, 256)  # stabilisers take other forms for large arrays
+            for fn in (
+                lambda a, b: b / (1 + jnp.exp(a)),
+                lambda a, b: b * jnp.log(1 + jnp.exp(a)),
+                lambda a, b: b * jnp.log(1 - jax.nn.sigmoid(a)),
+                lambda a, b: b * (1 / (1 + jnp.exp(a))),
+                lambda a, b: b * (jnp.exp(a) / (1 + jnp.exp(a))),
+                lambda a, b: jnp.log(1 + jnp.exp(a * b)).T,
+            )
+        ),
+    ],
+)
+def test_stabilisers_add_no_traffic(fn, shapes):
+    mesh = jax.sharding.Mesh(np.array(jax.devices()), ("x",))
+    layouts = [jax.NamedSharding(mesh, spec) for spec in (jax.P("x"), jax.P(None, "x"))]
+    args = jax.device_put([jnp.ones(shape) for shape in shapes], layouts)
+    ours, theirs = tracer.explain(fn, *args).traffic
+    assert ours <= theirs
+    tracer.verify(fn, *args)
+
+
+def test_an_unevenly_split_argument_may_be_returned_as_it_came():
+    config = tracer.SpmdConfig({"a": 8}, {"^x$": jax.P(None, "a")})
+    x = np.arange(13 * 20.0, dtype=np.float32).reshape(13, 20)
+    np.testing.assert_array_equal(tracer.compile(lambda x: x, spmd=config)(x), x)

@@ -10,6 +10,7 @@ on `cond` and `custom_vjp`, and partial evaluation in a scan silently drops it.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -44,7 +45,7 @@ class _Versions:
     """The optimised jaxpr for each platform. One trace can be lowered for any of them."""
 
     def __init__(self, platform: str, planned: Graph, plan_for: Callable[[str], Graph]) -> None:
-        self.planned = to_jaxpr(planned)
+        self.planned, self.needs_x64 = to_jaxpr(planned), planned.needs_x64
         self._jaxprs, self._plan_for = {platform: self.planned}, plan_for
 
     def on(self, platform: str) -> core.ClosedJaxpr:
@@ -76,6 +77,12 @@ def _types(*_: Any, optimised: core.ClosedJaxpr, captured: core.ClosedJaxpr, **_
 
 
 def _lower(context: Any, *args: Any, versions: _Versions, **_: Any) -> Any:
+    # JAX lowers some operations on 64-bit values only with x64 on, and a rule may have added one.
+    with jax.enable_x64(True) if versions.needs_x64 else nullcontext():
+        return _lower_for_platforms(context, args, versions)
+
+
+def _lower_for_platforms(context: Any, args: Sequence[Any], versions: _Versions) -> Any:
     platforms = context.platforms or context.module_context.platforms
     jaxprs = {platform: versions.on(platform) for platform in platforms}
     if len(jaxprs) > 1:

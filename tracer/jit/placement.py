@@ -10,7 +10,7 @@ from jax.sharding import Mesh, NamedSharding
 
 from sharding import SpmdConfig, placement
 from sharding.config import View, configured_by_flags, merged, startup, without_flags_placing
-from sharding.layouts import evenly, to_spec
+from sharding.layouts import as_returned, evenly, from_spec, to_spec
 from sharding.placement import AnyMesh, Named
 from sharding.propagation import constrained
 from tracer.ir import compat
@@ -84,10 +84,12 @@ class Spread:
         placement.check_rules_match(self.config, self.mesh, [*inputs, *outputs])
         by_operand = [None if at is None else ruled[at] for at in call.leaves]
         by_output = itertools.zip_longest(call.out_shardings, self._shardings(outputs, even=True))
+        passed_on = dict(zip(call.graph.inputs, by_operand, strict=True))
+        uneven = [_evened(passed_on.get(value), value.shape) for value in call.graph.outputs]
         return replace(
             call,
             in_shardings=tuple(a or b for a, b in zip(by_operand, call.in_shardings, strict=True)),
-            out_shardings=tuple(a or b for a, b in by_output),
+            out_shardings=tuple(a or b or c for (a, b), c in zip(by_output, uneven, strict=True)),
         )
 
     def _shardings(self, leaves: Named, even: bool) -> list[NamedSharding | None]:
@@ -105,6 +107,15 @@ class Spread:
         ]
 
 
+def _evened(sharding: NamedSharding | None, shape: Sequence[int]) -> NamedSharding | None:
+    """For an argument that is returned as it came. None unless it is split unevenly."""
+    if sharding is None:
+        return None
+    layout = from_spec(sharding.spec, len(shape))
+    returned = as_returned(layout, shape, sharding.mesh.shape)
+    return None if returned == layout else NamedSharding(sharding.mesh, to_spec(returned))
+
+
 def held_to(shardings: Sequence[Any], tree: Any) -> Any:
     leaves, structure = jax.tree.flatten(tree)
     if not any(shardings):
@@ -118,8 +129,7 @@ def _held(array: Any, sharding: Any) -> Any:
         return constrained(array, sharding)
 
     def along(kept: Sequence[str]) -> NamedSharding:
-        entries = (*sharding.spec, *[None] * array.ndim)[: array.ndim]
-        axes = (each if isinstance(each, tuple) else (each,) for each in entries)
+        axes = from_spec(sharding.spec, array.ndim)
         layout = tuple(tuple(axis for axis in each if axis in kept) for each in axes)
         return NamedSharding(mesh, to_spec(evenly(layout, array.shape, mesh.shape)))
 

@@ -1,0 +1,1 @@
+"""Times each rule at the sizes where it starts and stops firing."""
