@@ -176,3 +176,9 @@ def test_an_exponential_is_not_taken_for_each_pair():
     assert_declines(
         lambda x: log(exp(x[:, None]) + exp(x[None])), jnp.zeros(999), because="each pair"
     )
+
+
+def test_they_fire_inside_a_shard_map():
+    mesh, split = jax.sharding.Mesh(jax.devices()[:1], "i"), jax.P("i")
+    fn = jax.shard_map(lambda x: log(1 + exp(x)), mesh=mesh, in_specs=split, out_specs=split)
+    assert_same(tracer.compile(fn)(FAR), jax.nn.softplus(FAR), rtol=1e-6)

@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
 from tracer.ir.graph import Constant, Graph, Node, Value
@@ -16,6 +17,7 @@ from tracer.rewrites.scope import Scope
 from tracer.rewrites.target import Target
 
 _KEEP_ELEMENTS = RESHAPES | COPIES
+_EXACT_IN_16_BITS = range(-256, 257)
 
 
 class Site:
@@ -97,6 +99,9 @@ class Site:
                 is_number = np.ndim(value.data) == 0 and isinstance(value.dtype, np.dtype)
                 return np.asarray(value.data, value.dtype).item() if is_number else None
             node = self.producer(value)
+            if node and _casts_integers_to_floats(node):
+                whole = self.constant(node.inputs[0])
+                return float(whole) if whole is not None and whole in _EXACT_IN_16_BITS else None
             if node is None or not (node.op in _KEEP_ELEMENTS or changes_only_weak_type(node)):
                 break
             value = node.inputs[0]
@@ -135,3 +140,12 @@ def _changing_inputs(graph: Graph, scope: Scope) -> dict[Value, int]:
         # XLA also hoists out of a call in a loop, any of whose operands may be fixed.
         return {value: 1 << at for at, value in enumerate(graph.inputs)}
     return {}
+
+
+def _casts_integers_to_floats(node: Node) -> bool:
+    """Newer JAX writes the 1 of `1 + x` so inside a shard_map."""
+    if node.op != "convert_element_type":
+        return False
+    (source,), (result,) = node.inputs, node.outputs
+    is_float = jnp.issubdtype(result.dtype, jnp.floating) and result.dtype.itemsize >= 2
+    return is_float and jnp.issubdtype(source.dtype, jnp.integer)

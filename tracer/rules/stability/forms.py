@@ -2,10 +2,10 @@
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.shard_alike import shard_alike
 
 from tracer.ir.graph import Node, Value
-from tracer.rewrites.rewriter import Arrays
+from tracer.rewrites.policy import partitioned_reason
+from tracer.rewrites.rewriter import Decline
 from tracer.rewrites.site import Site
 
 
@@ -24,12 +24,9 @@ def fit(result: Array, node: Node) -> Array:
     return jnp.broadcast_to(result.astype(replaced.dtype), replaced.shape)
 
 
-def layout_source(x: Value, site: Site) -> Value | None:
-    """`x`, if XLA is free to lay out the work on it and the result at `site` has its shape."""
-    is_free = site.scope.partitioned and x.type.sharding.mesh.auto_axes
-    return x if is_free and x.shape == site.node.outputs[0].shape else None
-
-
-def laid_out_like(source: Value | None, result: Array, arrays: Arrays) -> Array:
+def require_fixed_layouts(site: Site) -> None:
     """Left free, XLA may change the layout midway through a stable form, for each of its terms."""
-    return result if source is None else shard_alike(result, arrays[source])[0]
+    mesh = site.node.outputs[0].type.sharding.mesh
+    is_free = mesh.auto_axes or (mesh.empty and site.target.outermost)
+    if site.scope.partitioned and is_free:
+        raise Decline(partitioned_reason(site))

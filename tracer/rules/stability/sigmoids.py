@@ -15,12 +15,11 @@ from tracer.ir.graph import Node, Value
 from tracer.rewrites.costs import Estimate, Limit
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.patterns import match, op, var
-from tracer.rewrites.policy import partitioned_reason
-from tracer.rewrites.rewriter import Arrays, Decline
+from tracer.rewrites.rewriter import Arrays
 from tracer.rewrites.rule import node_rule
 from tracer.rewrites.site import Site
 from tracer.rules.stability.exponentials import exponent, is_real, is_shifted, widest
-from tracer.rules.stability.forms import as_offset, fit, is_large, laid_out_like, layout_source
+from tracer.rules.stability.forms import as_offset, fit, is_large, require_fixed_layouts
 
 _LOGARITHMS = ("log", "log1p")
 _X, _T = var("x"), var("t")
@@ -59,13 +58,14 @@ def _softplus(x: Array) -> Array:
 class _Softplus(NamedTuple):
     x: Value
     is_large: bool
-    layout: Value | None
 
 
 def _softplus_argument(site: Site) -> _Softplus | None:
     argument = _one_plus_exp if site.node.op == "log" else _unbounded_exponent
-    x = argument(site.node.inputs[0], site)
-    return None if x is None else _Softplus(x, is_large(x, site), layout_source(x, site))
+    if (x := argument(site.node.inputs[0], site)) is None:
+        return None
+    require_fixed_layouts(site)
+    return _Softplus(x, is_large(x, site))
 
 
 @node_rule(_LOGARITHMS, _softplus_argument, partitionable=True)
@@ -73,12 +73,12 @@ def log_one_plus_exp(found: _Softplus, node: Node, arrays: Arrays) -> Array:
     """log(1 + exp(x)) = x + log(1 + exp(-x)), of which one side has a small exponent."""
     x = _widened(found.x, node, arrays)
     if not found.is_large:
-        return laid_out_like(found.layout, fit(_softplus(x), node), arrays)
+        return fit(_softplus(x), node)
     # Where exp(x) overflows the result is x, and elsewhere the written form is right.
     operand = arrays[node.inputs[0]]
     largest = jnp.finfo(operand.dtype).max
     written = node.primitive.bind(jnp.minimum(operand, largest), **node.params)
-    return laid_out_like(found.layout, jnp.where(operand > largest, fit(x, node), written), arrays)
+    return jnp.where(operand > largest, fit(x, node), written)
 
 
 class _Sigmoid(NamedTuple):
@@ -93,8 +93,6 @@ def _sigmoid(value: Value, site: Site) -> _Sigmoid | None:
     node = site.producer(value)
     if node is None or not is_real(value):
         return None
-    if node.op == "shard_alike" and value is node.outputs[0]:
-        return _sigmoid(node.inputs[0], site)
     if node.op == "logistic":
         return _Sigmoid(value, node.inputs[0], 1)
     if _is_reciprocal(node, site):
@@ -118,7 +116,6 @@ class _LogSigmoid(NamedTuple):
     sigmoid: _Sigmoid
     of_complement: bool
     is_large: bool
-    layout: Value | None
 
 
 def _log_sigmoid(site: Site) -> _LogSigmoid | None:
@@ -130,8 +127,8 @@ def _log_sigmoid(site: Site) -> _LogSigmoid | None:
         if not (found := match(op("sub", 1, inner) if is_log else op("neg", inner), operand, site)):
             return None
         sigmoid = found["sigmoid"]
-    x = sigmoid.x
-    return _LogSigmoid(sigmoid, of_complement, is_large(x, site), layout_source(x, site))
+    require_fixed_layouts(site)
+    return _LogSigmoid(sigmoid, of_complement, is_large(sigmoid.x, site))
 
 
 @node_rule(_LOGARITHMS, _log_sigmoid, partitionable=True)
@@ -140,16 +137,14 @@ def log_of_sigmoid(found: _LogSigmoid, node: Node, arrays: Arrays) -> Array:
     x = _widened(found.sigmoid.x, node, arrays)
     is_of_minus_x = (found.sigmoid.sign < 0) != found.of_complement
     if not found.is_large:
-        result = -_softplus(x if is_of_minus_x else -x)
-        return laid_out_like(found.layout, fit(result, node), arrays)
+        return fit(-_softplus(x if is_of_minus_x else -x), node)
     # log(sigmoid(x)) = min(x, 0) + log(sigmoid(|x|)), and a cross-entropy's two terms share that.
     sigmoid = arrays[found.sigmoid.value]
     if node.op == "log":
         of_larger = lax.log(jnp.maximum(sigmoid, 1 - sigmoid))
     else:
         of_larger = lax.log1p(-jnp.minimum(sigmoid, 1 - sigmoid))
-    result = jnp.minimum(-x if is_of_minus_x else x, 0) + of_larger.astype(x.dtype)
-    return laid_out_like(found.layout, fit(result, node), arrays)
+    return fit(jnp.minimum(-x if is_of_minus_x else x, 0) + of_larger.astype(x.dtype), node)
 
 
 class _Quotient(NamedTuple):
@@ -159,7 +154,6 @@ class _Quotient(NamedTuple):
     sign: int
     numerator: Value | None
     is_large: bool
-    layout: Value | None = None
 
 
 def _written_sigmoid(site: Site) -> _Quotient | None:
@@ -169,17 +163,16 @@ def _written_sigmoid(site: Site) -> _Quotient | None:
         return None
     if (x := _one_plus_exp(denominator, site)) is None:
         return None
+    require_fixed_layouts(site)
     if node.op == "div" and exponent(numerator, site) is x:
-        return _Quotient(x, 1, None, is_large(x, site), layout_source(x, site))
+        return _Quotient(x, 1, None, is_large(x, site))
     if is_large(node.outputs[0], site):
         return None  # the value is right even if the denominator overflows; only its slope is not
     if _is_reciprocal(node, site):
-        return _Quotient(x, -1, None, is_large=False, layout=layout_source(x, site))
+        return _Quotient(x, -1, None, is_large=False)
     # A shared denominator is computed anyway. The derivative of log(1 + exp(x)) has one.
     if site.uses(denominator) > 1:
         return None
-    if site.scope.partitioned:
-        raise Decline(partitioned_reason(site))
     return _Quotient(x, -1, numerator, is_large=False)
 
 
@@ -195,8 +188,7 @@ def sigmoid_by_hand(found: _Quotient, node: Node, arrays: Arrays) -> Array:
         return fit(lax.logistic(x), node)
     if found.numerator is None:
         negative, small = _exp_of_folded(x)
-        result = lax.select(negative, small, jnp.ones_like(x)) / (1 + small)
-        return laid_out_like(found.layout, fit(result, node), arrays)
+        return fit(lax.select(negative, small, jnp.ones_like(x)) / (1 + small), node)
     # exp(x) alone may underflow where a large numerator times it does not, so it comes in halves.
     negative, half = _exp_of_folded(x / 2)
     numerator = arrays[found.numerator].astype(x.dtype)
