@@ -4,6 +4,7 @@ python -m benchmarks.sweep                      every rule, on three seeded prog
 python -m benchmarks.sweep --only=scan --seeds=9
 """
 
+import logging
 import re
 import warnings
 from collections.abc import Sequence
@@ -29,6 +30,7 @@ def main(argv: Sequence[str]) -> int:
         raise app.UsageError(f"--only is not a regular expression: {error}") from None
     if len(argv) > 1 or not rules:
         raise app.UsageError(f"Choose rules with --only, among: {', '.join(PROGRAMS)}")
+    logging.getLogger("jax").setLevel(logging.WARNING)  # absl would show each absent backend
     warnings.simplefilter("error", tracer.PassSkippedWarning)
 
     print("Each ratio is jax.jit's time over ours, with only that rule allowed.")

@@ -290,3 +290,14 @@ def test_a_nan_behind_a_boolean_mask_vanishes_as_it_does_in_xla(fn):
     args = jnp.where(mask, normal(256, 256, seed=1), jnp.nan), mask, normal(256, 256, seed=2)
     assert fired(fn, *args)
     assert np.isfinite(jax.tree.leaves(assert_like_jit(fn, *args, rtol=1e-4)(*args))[0]).all()
+
+
+@pytest.mark.parametrize(
+    ("fn", "shapes", "reason"),
+    [
+        (lambda x, w: (x @ w)[jnp.arange(512) * 7], [(1024,), (1024, 4096)], "too little"),
+        (lambda a, b, c: ((a @ b) * c).sum(), [(4096, 16), (16, 512), (4096, 512)], "nearly as"),
+    ],
+)
+def test_forms_that_only_look_cheaper(fn, shapes, reason):
+    assert_declines(fn, *(jax.ShapeDtypeStruct(x, np.float32) for x in shapes), because=reason)

@@ -253,3 +253,9 @@ def two_inputs(a, b, xs):
 def test_a_product_that_should_stay_says_why(fn, shapes, reason):
     assert fired(fn, *shaped(*shapes)) == []
     assert reason in reasons(fn, *shaped(*shapes))
+
+
+def test_elementwise_steps_inside_another_loop_stay_one_kernel():
+    steps = unrolled(lambda t, x: jnp.where(x == 0, 1e-30, jnp.nextafter(x, np.inf)), 100)
+    assert fired(steps, H) == ["reroll_loop"]
+    assert "quicker as one kernel" in reasons(lambda xs: lax.map(steps, xs), XS)

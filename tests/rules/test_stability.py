@@ -118,6 +118,8 @@ LARGE = jnp.tile(FAR, (1, 3000))
 
 @pytest.mark.parametrize(("rule", "written", "stable"), CASES)
 def test_large_arrays_get_right_values_from_the_quick_forms(rule, written, stable):
+    if rule == "softmax_by_hand":  # it has none
+        return assert_declines(written, LARGE, because="jax.nn.softmax is stable")
     step = tracer.compile(written)
     for x in (LARGE, -abs(LARGE) - 110, 6 * normal(*LARGE.shape)):
         assert_same(step(x), stable(x), rtol=2e-6)
@@ -181,4 +183,4 @@ def test_an_exponential_is_not_taken_for_each_pair():
 def test_they_fire_inside_a_shard_map():
     mesh, split = jax.sharding.Mesh(jax.devices()[:1], "i"), jax.P("i")
     fn = jax.shard_map(lambda x: log(1 + exp(x)), mesh=mesh, in_specs=split, out_specs=split)
-    assert_same(tracer.compile(fn)(FAR), jax.nn.softplus(FAR), rtol=1e-6)
+    np.testing.assert_allclose(tracer.compile(fn)(FAR), jax.nn.softplus(FAR), rtol=1e-6)

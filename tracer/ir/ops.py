@@ -33,6 +33,7 @@ ELEMENTWISE = frozenset(
     | {"sign", "sin", "sqrt", "square", "stop_gradient", "sub", "tanh", "one_minus_square", "xor"}
     | {"acos", "acosh", "asin", "asinh", "atan", "atan2", "atanh", "cbrt", "ceil", "cosh", "floor"}
     | {"complex", "conj", "erf_inv", "imag", "lgamma", "real", "rem", "round", "sinh", "tan"}
+    | {"nextafter"}
 )
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # The elementwise operations that take an instruction or two, so that redoing one costs nothing.

@@ -24,10 +24,11 @@ class Machine:
     least_fused_elements: int = 2**15  # from which a pass over an array is worth improving
 
     # From this many elements, stabilisers take forms that are quick but have no sound derivative.
-    least_cheaply_stabilised: float = 2**13
+    least_cheaply_stabilised: float = 2**12
 
     # Gathers and scatters.
     gathered_element: float = 4
+    gathered_run: float = 48  # of neighbouring elements; in a column, each element is one
     one_hot_element: float = 8  # of a row that is looked up or added in place of a product
     one_hot_id: float = 32
     least_classes: int = 64  # among which picking one beats multiplying all
@@ -49,7 +50,7 @@ class Machine:
 
     # Many branches of one array.
     least_branches: int = 8
-    most_branch_elements: int = 4096  # beyond that, starting a kernel costs little beside its work
+    most_branch_elements: int = 1024  # beyond that, starting a kernel costs little beside its work
     most_fused_branch_elements: int = 128  # where the branches are one kernel already
 
     # Loops that Python unrolled. A scan copies what it keeps for a gradient. XLA schedules many
@@ -65,7 +66,7 @@ class Machine:
     # Products in a scan.
     least_scan_steps: int = 8
     least_scan_weights: int = 2**14
-    least_thin_scan_weights: int = 64  # XLA makes one kernel of a loop with fewer
+    least_thin_scan_weights: int = 512  # XLA makes one kernel of a loop with fewer
     least_weights_per_stacked: float = 12
     few_rows: range = range(2, 17)  # a product of one row is fused into its sum
 

@@ -21,6 +21,9 @@ def _cumsum_costs(context: lowering.Context, node: Node, machine: Machine) -> It
     length = x.shape[node.params["axis"]]
     yield Range("each sum has {} terms", length, least=machine.least_cumsum_length)
     yield Range("the array has {} elements", x.size, least=machine.least_cumsum_elements)
+    if math.prod(x.shape[: node.params["axis"]]) > 1:
+        reason = "it would transpose an array that does not fit in the cache"
+        yield Limit(x.size * x.dtype.itemsize, machine.cache_bytes, reason)
 
 
 def _pooling_costs(context: lowering.Context, node: Node, machine: Machine) -> Iterator[Estimate]:

@@ -1,21 +1,26 @@
 """Sums and products over a few coordinates, which XLA:CPU does one result at a time."""
 
 import functools
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from functools import partial
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tracer.ir.cleanup import remove_dead_code
 from tracer.ir.graph import Node, Value, has_fixed_sizes
-from tracer.ir.ops import Dot
-from tracer.rewrites.costs import Estimate, Limit, Range, Work, is_irrelevant
+from tracer.ir.ops import SINGLE_INSTRUCTIONS, Dot
+from tracer.rewrites.costs import NEAR, Estimate, Limit, Range, Work, is_irrelevant
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays, Decline
 from tracer.rewrites.rule import CPU_ONLY, node_rule
 from tracer.rewrites.site import Site
 from tracer.rules.accuracy import WIDE_FLOATS
 from tracer.rules.chains import Chain
+
+_QUICK = SINGLE_INSTRUCTIONS | {"div", "sqrt", "rsqrt", "exp", "stop_gradient"}
 
 
 def _total(terms: Iterable[Array]) -> Array:
@@ -27,7 +32,12 @@ def _total(terms: Iterable[Array]) -> Array:
     return jnp.where(total == 0, 0, total)
 
 
-def _short_sum(site: Site) -> Chain | None:
+class _ShortSum(NamedTuple):
+    chain: Chain
+    redone: list[str]  # the costly operations in it whose results are needed elsewhere too
+
+
+def _short_sum(site: Site) -> _ShortSum | None:
     (terms,) = site.node.inputs
     axis = len(terms.shape) - 1
     if tuple(site.node.params["axes"]) != (axis,) or not has_fixed_sizes([terms]):
@@ -36,7 +46,13 @@ def _short_sum(site: Site) -> Chain | None:
         return None
     if terms.dtype.name not in WIDE_FLOATS:
         raise Decline(f"it is for float32 and float64, not for {terms.dtype}")
-    return Chain.behind(terms, axis, site)
+    chain = Chain.behind(terms, axis, site)
+    reads = Counter(value for node in (*chain.nodes, site.node) for value in node.inputs)
+    shared = [x for x in chain.nodes if site.uses(x.outputs[0]) > reads[x.outputs[0]]]
+    behind_shared = remove_dead_code(
+        site.graph.with_body(chain.nodes, [x.outputs[0] for x in shared])
+    )
+    return _ShortSum(chain, [x.op for x in behind_shared.nodes if x.op not in _QUICK])
 
 
 def _sum_sizes(terms: Value, machine: Machine) -> Iterator[Range]:
@@ -44,13 +60,16 @@ def _sum_sizes(terms: Value, machine: Machine) -> Iterator[Range]:
     yield Range("the sums have {} terms in all", terms.size, least=machine.least_unrolled_terms)
 
 
-def _sum_costs(chain: Chain, node: Node, machine: Machine) -> Iterator[Estimate]:
-    yield from _sum_sizes(chain.result, machine)
+def _sum_costs(found: _ShortSum, node: Node, machine: Machine) -> Iterator[Estimate]:
+    yield from _sum_sizes(found.chain.result, machine)
+    reason = f"it would compute {' and '.join(found.redone)} twice"
+    yield Limit(len(found.redone), 0, reason)
 
 
 @node_rule("reduce_sum", _short_sum, _sum_costs, platforms=CPU_ONLY)
-def unroll_short_sum(chain: Chain, node: Node, arrays: Arrays) -> Array:
+def unroll_short_sum(found: _ShortSum, node: Node, arrays: Arrays) -> Array:
     """A sum over a short last axis is a few additions of whole arrays, which XLA vectorises."""
+    chain = found.chain
     places = range(chain.result.shape[-1])
     terms = (chain.taken(arrays, partial(lax.index_in_dim, index=at, axis=-1)) for at in places)
     return _total(terms).squeeze(-1)
@@ -82,6 +101,9 @@ def _product_sizes(product: Dot, machine: Machine) -> Iterator[Range]:
 
 def _product_costs(product: Dot, node: Node, machine: Machine) -> Iterator[Estimate]:
     yield from _product_sizes(product, machine)
+    if not product.batch_rank:
+        reason = "the result's rows are long, and XLA vectorises along those"
+        yield Limit(product.rows(1), NEAR * machine.longest_unrolled_axis, reason)
     if product.batch_rank and min(product.rows(0), product.rows(1)) > 1:
         reason = "this XLA multiplies tiny matrices about as fast"
         yield Limit(machine.least_unrolled_batch_depth, product.depth, reason)

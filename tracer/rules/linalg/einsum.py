@@ -143,7 +143,9 @@ class Einsum:
         if node.op == "reduce_sum" and alone:
             if not self.work.elements:  # further in, XLA may fuse it with what reads it
                 self.work += Work(source.size, source.size)
-            self.precisions.append(lax.Precision.HIGHEST)
+            # Elsewhere a product may drop digits that a sum keeps. On CPU that only costs time.
+            is_cpu = self.site.target.platform == "cpu"
+            self.precisions.append(None if is_cpu else lax.Precision.HIGHEST)
             rest, lengths = iter(labels), enumerate(source.shape)
             own = (self._fresh(n) if axis in params["axes"] else next(rest) for axis, n in lengths)
             return [Factor(source, tuple(own))]

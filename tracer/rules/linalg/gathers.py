@@ -90,7 +90,7 @@ def _gathered_product(site: Site) -> _GatheredRegion | None:
 
 
 def _gathering_costs(found: _GatheredRegion, node: Node, machine: Machine) -> Iterator[Estimate]:
-    yield found.region.gain()
+    yield found.region.gain(machine.gathered_run)
 
 
 @node_rule("gather", _gathered_product, _gathering_costs)

@@ -64,9 +64,11 @@ class Region:
     def products(self) -> list[_Step]:
         return [step for step in self.steps if step.node.op == "dot_general"]
 
-    def gain(self) -> Gain:
+    def gain(self, cost_per_run: float = 0) -> Gain:
+        """`cost_per_run`: for each stretch of neighbouring elements that is cut out."""
         before = sum((Work.of_dot(step.node) for step in self.products), Work())
-        return Gain(before, sum(map(self._work, self.products), Work()))
+        after = sum((self._work(step, cost_per_run) for step in self.products), Work())
+        return Gain(before, after)
 
     def narrowed(self, arrays: Arrays, cut: Callable[[Array, Window], Array]) -> Array:
         """The window of the last result, from `cut` of what the region reads."""
@@ -82,13 +84,17 @@ class Region:
         pairs = zip(value.shape, window, strict=True)
         return tuple(length if cut is None else self.lengths[cut] for length, cut in pairs)
 
-    def _work(self, step: _Step) -> Work:
+    def _work(self, step: _Step, cost_per_run: float) -> Work:
         (result,) = step.node.outputs
         written = math.prod(self._shape(result, step.window))
-        moved = written
+        moved: float = written
         for value, window in zip(step.node.inputs, step.operands, strict=True):
             read = math.prod(self._shape(value, window))
-            moved += read if read == value.size else 3 * read  # a part is copied out first
+            moved += read
+            if read < value.size:  # a part is copied out first
+                last_cut = max(axis for axis, cut in enumerate(window) if cut is not None)
+                runs = read / math.prod(value.shape[last_cut + 1 :])
+                moved += 2 * read + cost_per_run * runs
         return Work(Dot(step.node).depth * written, moved)
 
 

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tracer.ir.graph import Node, has_fixed_sizes
-from tracer.rewrites.costs import Estimate, Gain, Work
+from tracer.rewrites.costs import Estimate, Gain, Limit, Work
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays, Decline
 from tracer.rewrites.rule import node_rule
@@ -106,7 +106,10 @@ def _reordered(site: Site) -> _Reordered | None:
 
 
 def _costs(found: _Reordered, node: Node, machine: Machine) -> Iterator[Estimate]:
-    yield Gain(found.einsum.work, found.order.work)
+    before, after = found.einsum.work, found.order.work
+    yield Gain(before, after)
+    reason = "it would multiply nearly as much, and XLA may fuse the written order"
+    yield Limit(machine.least_gain * after.products, before.products, reason)
 
 
 @node_rule(("dot_general", "reduce_sum"), _reordered, _costs)

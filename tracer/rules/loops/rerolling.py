@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from tracer.ir.graph import Node, Value
 from tracer.ir.jaxprs import bind_node, typed_like
-from tracer.ir.ops import RESHAPES, SINGLE_INSTRUCTIONS
+from tracer.ir.ops import ELEMENTWISE, RESHAPES, SINGLE_INSTRUCTIONS
 from tracer.rewrites.costs import Estimate, Limit, Memory, Range, is_irrelevant
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays, Decline, Rewriter
@@ -216,6 +216,11 @@ def _costs(found: _Unrolled, node: Node, machine: Machine) -> Iterator[Estimate]
     if all(each.op in _FUSED for each in step):
         reason = "XLA fuses these steps into one pass over memory"
         yield Limit(largest, machine.most_fused_step_elements, reason)
+    if found.rolled.site.scope.maybe_in_control_flow:
+        # Here no call from Python dwarfs the cost of each step, and XLA may compile a loop that
+        # holds no other into one kernel.
+        launches = sum(each.op not in ELEMENTWISE | _FUSED for each in step)
+        yield Limit(1, launches, "inside another loop, these steps are quicker as one kernel")
 
     products = [each for each in step if each.op == "dot_general"]
     if len(stacked) > 1 and products:

@@ -5,6 +5,7 @@ between two exact expressions, never a `max` or an `abs`, whose derivatives at z
 That costs time. So where only a large array's value is needed, a cheaper form mends just that.
 """
 
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -74,11 +75,11 @@ def log_one_plus_exp(found: _Softplus, node: Node, arrays: Arrays) -> Array:
     x = _widened(found.x, node, arrays)
     if not found.is_large:
         return fit(_softplus(x), node)
-    # Where exp(x) overflows the result is x, and elsewhere the written form is right.
+    # From some x on, the result is x. A select here would keep XLA from fusing a sum that follows.
     operand = arrays[node.inputs[0]]
-    largest = jnp.finfo(operand.dtype).max
-    written = node.primitive.bind(jnp.minimum(operand, largest), **node.params)
-    return jnp.where(operand > largest, fit(x, node), written)
+    bend = 10 if jnp.float16 in (found.x.dtype, operand.dtype) else 64
+    capped = node.primitive.bind(jnp.minimum(operand, math.exp(bend)), **node.params)
+    return jnp.maximum(capped, fit(x, node))
 
 
 class _Sigmoid(NamedTuple):

@@ -1,8 +1,4 @@
-"""Stabilisers of sums of exponentials, which subtract the largest exponent first.
-
-Finding it is one more pass. So for a large array, a branch does that only if the written sum has
-left the range of floats.
-"""
+"""Stabilisers of sums of exponentials, which subtract the largest exponent first."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tracer.ir.graph import Node, Value
-from tracer.ir.jaxprs import array_of, bind_node, replay
+from tracer.ir.jaxprs import bind_node, replay
 from tracer.ir.ops import ELEMENTWISE, PICKS, REARRANGEMENTS
-from tracer.rewrites.costs import Estimate, Memory
+from tracer.rewrites.costs import Estimate, Limit, Memory
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays
 from tracer.rewrites.rule import node_rule
@@ -28,8 +24,15 @@ _MAX_FUSED = 32  # operations that are followed back from the exponents
 class _Sum(NamedTuple):
     terms: Exponentials
     fused: list[Node]  # the work that makes the exponents, which XLA need not store
-    is_lazy: bool  # whether a branch decides on the shift
+    is_large: bool
     picks: list[Node]
+
+    @property
+    def sources(self) -> list[Value]:
+        """The stored values that the exponents are made from."""
+        made = {value for node in self.fused for value in node.outputs}
+        read = [value for node in self.fused for value in node.inputs]
+        return [value for value in (*read, self.terms.x) if value not in made]
 
 
 def _fused_work(x: Value, site: Site) -> list[Node]:
@@ -58,9 +61,7 @@ def _costs(found: _Sum, node: Node, machine: Machine) -> Iterator[Estimate]:
     terms = found.terms
     if terms.shifted or not terms.x.is_static:
         return
-    made = {value for each in found.fused for value in each.outputs}
-    read = [value for each in found.fused for value in each.inputs if value not in made]
-    stored = [*node.outputs, *(read if found.fused else [terms.x])]
+    stored = [*node.outputs, *found.sources]
     largest = max(value.size for value in stored if value.is_static)
     needed = (terms.x.size - largest) * terms.dtype.itemsize
     reason = f"it would store the exponents, {needed >> 20} MiB, which the program never does"
@@ -71,48 +72,55 @@ def _largest(x: Array, axes: tuple[int, ...]) -> Array:
     return as_offset(lax.expand_dims(lax.reduce_max(lax.stop_gradient(x), axes), axes))
 
 
-def _shifted_total(found: _Sum, arrays: Arrays) -> tuple[Array, Array]:
+def _shifted_total(x: Array, terms: Exponentials) -> tuple[Array, Array]:
     """An offset, and the sum of exp(x - offset), which is within range."""
+    x = x.astype(terms.dtype)
+    offset = _largest(x, terms.axes)
+    return offset, lax.exp(x - offset).sum(terms.axes, keepdims=True)
+
+
+def _shifted_if_need_be(found: _Sum, arrays: Arrays) -> tuple[Array, Array]:
+    """As `_shifted_total`, but a branch skips the pass for the offset if zero will do."""
     terms = found.terms
 
-    def shifted(x: Array) -> tuple[Array, Array]:
-        x = x.astype(terms.dtype)
-        offset = _largest(x, terms.axes)
-        return offset, lax.exp(x - offset).sum(terms.axes, keepdims=True)
-
-    def shifted_anew() -> tuple[Array, Array]:
+    def shifted() -> tuple[Array, Array]:
         # As an operand of the branch, the exponents would be stored on every call.
-        made = {value for node in found.fused for value in node.outputs}
-        read = [value for node in found.fused for value in node.inputs if value not in made]
-        sources = {value: arrays.or_literal(value) for value in read if found.fused}
-        return shifted(array_of(terms.x, replay(found.fused, sources)) if made else arrays[terms.x])
+        sources = {value: arrays.or_literal(value) for value in found.sources}
+        return _shifted_total(replay(found.fused, sources)[terms.x], terms)
 
-    if not found.is_lazy:
-        return shifted(arrays[terms.x])
     total = lax.exp(arrays[terms.x].astype(terms.dtype)).sum(terms.axes, keepdims=True)
     limits = jnp.finfo(terms.dtype)
     least = limits.tiny / limits.eps * terms.x.size  # so that terms which underflow cannot matter
     is_in_range = jnp.all((total > least) & (total <= limits.max))
-    return lax.cond(is_in_range, lambda: (jnp.zeros_like(total), total), shifted_anew)
+    return lax.cond(is_in_range, lambda: (jnp.zeros_like(total), total), shifted)
 
 
 def _written_softmax(site: Site) -> _Sum | None:
     if (terms := exponentials.unshifted_softmax(site)) is None:
         return None
-    # `log_of_softmax` could not see through the branch.
-    readers = site.readers.get(site.node.outputs[0], ())
-    may_be_logged = any(each.op in PICKS | REARRANGEMENTS | {"log"} for each in readers)
-    is_lazy = is_large(terms.x, site) and not may_be_logged
-    return _Sum(terms, _fused_work(terms.x, site), is_lazy, [])
+    # `log_of_softmax` goes on to save more than this costs.
+    is_costly = is_large(terms.x, site) and not _is_logged(site.node.outputs[0], site)
+    return _Sum(terms, _fused_work(terms.x, site), is_costly, [])
 
 
-@node_rule("div", _written_softmax, _costs)
+def _is_logged(value: Value, site: Site) -> bool:
+    readers = site.readers.get(value, [])
+    while len(readers) == 1 and readers[0].op in PICKS | REARRANGEMENTS:
+        readers = site.readers.get(readers[0].outputs[0], [])
+    return any(each.op == "log" for each in readers)
+
+
+def _softmax_costs(found: _Sum, node: Node, machine: Machine) -> Iterator[Estimate]:
+    yield from _costs(found, node, machine)
+    if found.is_large:
+        reason = "a pass for the largest exponent would slow it down; jax.nn.softmax is stable"
+        yield Limit(found.terms.x.size + 1, machine.least_cheaply_stabilised, reason)
+
+
+@node_rule("div", _written_softmax, _softmax_costs)
 def softmax_by_hand(found: _Sum, node: Node, arrays: Arrays) -> Array:
     """Subtracting the largest exponent divides the numerator and the sum alike."""
     x, axes = arrays[found.terms.x].astype(found.terms.dtype), found.terms.axes
-    if found.is_lazy:
-        offset, total = _shifted_total(found, arrays)
-        return fit(lax.exp(x - offset) / total, node)
     terms = lax.exp(x - _largest(x, axes))
     return fit(terms / terms.sum(axes, keepdims=True), node)
 
@@ -145,6 +153,10 @@ def _logged_sum(site: Site) -> _Sum | None:
 @node_rule("log", _logged_sum, _costs)
 def log_sum_exp(found: _Sum, node: Node, arrays: Arrays) -> Array:
     """log(sum(exp(x))) = m + log(sum(exp(x - m))) for any m. So too for a mean."""
-    (offset, total), divisor = _shifted_total(found, arrays), found.terms.divisor
+    if found.is_large:
+        offset, total = _shifted_if_need_be(found, arrays)
+    else:
+        offset, total = _shifted_total(arrays[found.terms.x], found.terms)
+    divisor = found.terms.divisor
     result = lax.log(total if divisor == 1 else total / divisor) + offset
     return fit(result.reshape(node.outputs[0].shape), node)
