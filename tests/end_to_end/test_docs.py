@@ -8,14 +8,13 @@ import pytest
 from docs import generate
 from tests.support import ROOT, succeed
 
-pytestmark = pytest.mark.slow
-
 PAGES = {each: each.read_text("utf-8") for each in [ROOT / "README.md", *ROOT.glob("docs/*.md")]}
 COMMANDS = sorted(
     {x for text in PAGES.values() for x in re.findall(r"(?<=\n)tracer .* examples.*", text)}
 )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "page", sorted(x for x in PAGES if "```python" in PAGES[x]), ids=lambda page: page.name
 )
@@ -27,6 +26,7 @@ def test_pages_print_what_they_show(page, tmp_path):
     assert succeed(script, cwd=tmp_path) == "".join(text for kind, text in blocks if kind == "text")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", COMMANDS)
 def test_commands(command, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")

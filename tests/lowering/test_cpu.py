@@ -160,7 +160,7 @@ def channels_first(x, kernel):
 
 
 def test_reordering_happens_only_where_xla_would_not_do_it():
-    x, kernel = normal(1, 4, 5, 5), normal(4, 4, 3, 3)
+    x, kernel = normal(1, 8, 5, 5), normal(8, 8, 3, 3)
     assert "outside loops" in reasons(channels_first, x, kernel)
     in_loop = tracer.compile(
         lambda x: lax.fori_loop(0, 2, lambda _, x: channels_first(x, kernel), x)

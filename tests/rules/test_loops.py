@@ -19,7 +19,9 @@ W, XS, H = normal(4, 4) / 2, normal(STEPS, 4, seed=1), normal(4, seed=2)
 @pytest.fixture
 def short_loops(monkeypatch):
     """Long ones are slow to compile under `jax.jit`."""
-    with_constants(monkeypatch, least_loop_nodes=16, least_nodes_to_stack=16)
+    with_constants(
+        monkeypatch, least_loop_nodes=16, least_nodes_to_stack=16, least_tiny_loop_nodes=0
+    )
 
 
 def shaped(*shapes):
@@ -255,7 +257,10 @@ def test_a_product_that_should_stay_says_why(fn, shapes, reason):
     assert reason in reasons(fn, *shaped(*shapes))
 
 
-def test_elementwise_steps_inside_another_loop_stay_one_kernel():
-    steps = unrolled(lambda t, x: jnp.where(x == 0, 1e-30, jnp.nextafter(x, np.inf)), 100)
-    assert fired(steps, H) == ["reroll_loop"]
-    assert "quicker as one kernel" in reasons(lambda xs: lax.map(steps, xs), XS)
+def test_elementwise_steps_on_tiny_arrays_stay_one_kernel():
+    def step(t, x):
+        return jnp.where(x == 0, 1e-30, jnp.nextafter(x, np.inf))
+
+    assert fired(unrolled(step, 300), H) == ["reroll_loop"]
+    assert "so few steps" in reasons(unrolled(step, 100), H)
+    assert "inside another loop" in reasons(lambda xs: lax.map(unrolled(step, 300), xs), XS)

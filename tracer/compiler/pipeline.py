@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tracer.compiler.options import Options
 from tracer.compiler.partitioning import partition
 from tracer.ir.checker import check_pass
+from tracer.ir.cleanup import merge_duplicates
 from tracer.ir.graph import Graph
 from tracer.rewrites.driver import RuleFault, Swept, rewrite_graph, substitute_once
 from tracer.rewrites.policy import Decision, Policy
@@ -30,12 +31,19 @@ class Stage(NamedTuple):
     only_prepares: bool = False  # if no other stage changes the graph, its changes are dropped
 
 
+def lower(graph: Graph, scope: Scope, rules: Sequence[Rule], policy: Policy) -> Swept:
+    """Duplicates are merged first, as XLA will merge them, so that rules see what is shared."""
+    merged = graph.map_all(merge_duplicates)
+    result, decisions = substitute_once(merged, scope, rules, policy)
+    return (graph if result is merged else result), decisions
+
+
 def stages(options: Options) -> list[Stage]:
     return [
         Stage("masks", masks_as_selects, PREPARATIONS, only_prepares=True),
         Stage("rewrite", rewrite_graph, (*options.extra, *REWRITES)),
         Stage("partition", partition, ()),
-        Stage("lower", substitute_once, LOWERINGS),
+        Stage("lower", lower, LOWERINGS),
     ]
 
 

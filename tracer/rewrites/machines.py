@@ -25,6 +25,7 @@ class Machine:
 
     # From this many elements, stabilisers take forms that are quick but have no sound derivative.
     least_cheaply_stabilised: float = 2**12
+    most_stabilised_softmax: float = 2**10  # elements; it has no quick form
 
     # Gathers and scatters.
     gathered_element: float = 4
@@ -50,16 +51,17 @@ class Machine:
 
     # Many branches of one array.
     least_branches: int = 8
-    most_branch_elements: int = 1024  # beyond that, starting a kernel costs little beside its work
+    most_branch_elements: int = 256  # beyond that, starting a kernel costs little beside its work
     most_fused_branch_elements: int = 128  # where the branches are one kernel already
 
     # Loops that Python unrolled. A scan copies what it keeps for a gradient. XLA schedules many
     # unrolled products so slowly that this pays, and sooner for thin ones, whose gradients then
     # leave the loop.
     least_loop_nodes: int = 64
+    least_tiny_loop_nodes: int = 512  # of elementwise steps, which gain only in compile time
     least_nodes_to_stack: int = 1500
     least_thin_nodes_to_stack: int = 400
-    most_step_elements: int = 2**14  # with more, XLA's order and fusion gain more
+    most_step_elements: int = 2**13  # with more, XLA's order and fusion gain more
     most_fused_step_elements: int = 256
     most_unread_elements: int = 2**18  # that a scan may stack for no reader
 
@@ -98,13 +100,15 @@ class Machine:
     least_vectorised_groups: int = 8
     most_unrolled_groups: int = 8
     least_unrolled_width: int = 17
-    least_reordered_width: int = 9  # with fewer channels, XLA's scalar loop is as fast
+    least_reordered_width: int = 32  # with fewer channels, XLA's scalar loop is as fast
 
 
 CPU = Machine()
 # Nothing is measured on an accelerator, so each borrows the CPU's figures and is trusted less.
 # The quick stabilisers branch, which would make the host wait for it.
-UNMEASURED = replace(CPU, is_measured=False, least_cheaply_stabilised=math.inf)
+UNMEASURED = replace(
+    CPU, is_measured=False, least_cheaply_stabilised=math.inf, most_stabilised_softmax=math.inf
+)
 # For preparing a gradient, which must not depend on where it is computed, or on its size.
 NO_PLATFORM = replace(UNMEASURED, spare_bytes=math.inf)
 MACHINES = {"cpu": CPU, "cuda": UNMEASURED, "rocm": UNMEASURED, "tpu": UNMEASURED}

@@ -140,7 +140,8 @@ def _sampling_costs(found: _Sampled, node: Node, machine: Machine) -> Iterator[E
         max(before.elements * itemsize, machine.spare_bytes),
         "a row and a column for each entry would take more memory than the product",
     )
-    yield Gain(before, Work(terms, 2 * machine.gathered_element * terms))
+    per_factor = machine.gathered_element * terms + machine.gathered_run * found.lookup.count
+    yield Gain(before, Work(terms, 2 * per_factor))
 
 
 @node_rule("gather", _sampled, _sampling_costs)

@@ -216,11 +216,13 @@ def _costs(found: _Unrolled, node: Node, machine: Machine) -> Iterator[Estimate]
     if all(each.op in _FUSED for each in step):
         reason = "XLA fuses these steps into one pass over memory"
         yield Limit(largest, machine.most_fused_step_elements, reason)
-    if found.rolled.site.scope.maybe_in_control_flow:
-        # Here no call from Python dwarfs the cost of each step, and XLA may compile a loop that
-        # holds no other into one kernel.
-        launches = sum(each.op not in ELEMENTWISE | _FUSED for each in step)
-        yield Limit(1, launches, "inside another loop, these steps are quicker as one kernel")
+    if all(each.op in ELEMENTWISE | _FUSED for each in step):
+        # Unrolled, these steps are one kernel, and a loop adds a cost for each.
+        reason = "inside another loop, these steps are quicker as one kernel"
+        yield Limit(found.rolled.site.scope.maybe_in_control_flow, 0, reason)
+        if largest <= machine.most_fused_step_elements:
+            reason = "so few steps on so few elements are quicker as one kernel"
+            yield Limit(machine.least_tiny_loop_nodes, loop.period * loop.count, reason)
 
     products = [each for each in step if each.op == "dot_general"]
     if len(stacked) > 1 and products:

@@ -26,11 +26,11 @@ def are_too_few(branches: int, machine: Machine) -> bool:
 def branch_costs(count: int, elements: int, is_fused: bool, machine: Machine) -> Iterator[Estimate]:
     yield enough_branches(count, machine)
     each = elements / count
-    reason = f"{count} branches of {elements // count} elements gain nothing"
-    yield Limit(each, machine.most_branch_elements, reason)
     if is_fused:
         reason = "XLA fuses the branches into the operation that combines them"
         yield Limit(each, machine.most_fused_branch_elements, reason)
+    reason = f"{count} branches of {elements // count} elements gain nothing"
+    yield Limit(each, machine.most_branch_elements, reason)
 
 
 def is_reduced(join: Node, site: Site) -> bool:

@@ -24,7 +24,7 @@ _MAX_FUSED = 32  # operations that are followed back from the exponents
 class _Sum(NamedTuple):
     terms: Exponentials
     fused: list[Node]  # the work that makes the exponents, which XLA need not store
-    is_large: bool
+    is_costly: bool  # whether the time of a pass for the largest exponent matters
     picks: list[Node]
 
     @property
@@ -99,7 +99,7 @@ def _written_softmax(site: Site) -> _Sum | None:
     if (terms := exponentials.unshifted_softmax(site)) is None:
         return None
     # `log_of_softmax` goes on to save more than this costs.
-    is_costly = is_large(terms.x, site) and not _is_logged(site.node.outputs[0], site)
+    is_costly = terms.x.is_static and not _is_logged(site.node.outputs[0], site)
     return _Sum(terms, _fused_work(terms.x, site), is_costly, [])
 
 
@@ -112,9 +112,9 @@ def _is_logged(value: Value, site: Site) -> bool:
 
 def _softmax_costs(found: _Sum, node: Node, machine: Machine) -> Iterator[Estimate]:
     yield from _costs(found, node, machine)
-    if found.is_large:
+    if found.is_costly:
         reason = "a pass for the largest exponent would slow it down; jax.nn.softmax is stable"
-        yield Limit(found.terms.x.size + 1, machine.least_cheaply_stabilised, reason)
+        yield Limit(found.terms.x.size, machine.most_stabilised_softmax, reason)
 
 
 @node_rule("div", _written_softmax, _softmax_costs)
@@ -153,7 +153,7 @@ def _logged_sum(site: Site) -> _Sum | None:
 @node_rule("log", _logged_sum, _costs)
 def log_sum_exp(found: _Sum, node: Node, arrays: Arrays) -> Array:
     """log(sum(exp(x))) = m + log(sum(exp(x - m))) for any m. So too for a mean."""
-    if found.is_large:
+    if found.is_costly:
         offset, total = _shifted_if_need_be(found, arrays)
     else:
         offset, total = _shifted_total(arrays[found.terms.x], found.terms)
