@@ -66,6 +66,7 @@ def test_replaced_on_cpu_alone(rule, fn, shape, gone):
         (lambda x: x @ x.T, (256, 3), None),
         (lambda x: x.astype(int) @ x.astype(int), (128, 8, 8), "not for int32"),
         (weight_gradient, (2, 4, 8), None),
+        (pool_gradient(2, 2), (256, 256), "do not overlap"),
         (pool_gradient(7, 2), (256, 256), "spans 3.5 strides"),
         (lambda x: jnp.convolve(x, x[:40]), (9999,), "40 taps"),
         (lambda x: jnp.convolve(x * 1j, x[:5]), (999,), "not real floats"),

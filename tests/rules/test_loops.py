@@ -226,9 +226,9 @@ def test_a_product_that_the_steps_need_stays():
 
 
 def test_a_small_product_of_few_rows_leaves_too():
-    xs = normal(LENGTH, 8, 12)
+    xs = normal(LENGTH, 8, 32)
     assert fired(assert_like_jit(summed, xs, rtol=1e-5), xs) == ["sink_from_scan"]
-    for rows, width in ((1, 12), (32, 12), (8, 4)):
+    for rows, width in ((1, 32), (32, 32), (8, 4)):
         assert fired(summed, normal(LENGTH, rows, width)) == []
 
 

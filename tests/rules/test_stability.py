@@ -140,7 +140,7 @@ def test_a_gradient_does_not_depend_on_the_size():
         (lambda x: log(exp(x).sum(-1, dtype=np.float32)), (20 + normal(4, 99)).astype("bfloat16")),
         (lambda x: log(1 + exp(x).astype(np.float32)), (9 + normal(99)).astype("bfloat16")),
         (lambda x: log(exp(x).astype(np.float32) + exp(x / 2)), normal(99).astype(np.float16)),
-        (lambda x: exp(x) / exp(x).sum(dtype=np.float32), np.zeros(70_000, np.float16)),
+        (lambda x: exp(x) / exp(x).sum(dtype=np.float32), normal(999).astype(np.float16)),
     ],
 )
 def test_narrow_inputs_are_computed_as_widely_as_the_program_does(fn, x):

@@ -86,6 +86,7 @@ class Machine:
     least_cumsum_elements: int = 2**15
 
     # Pooling.
+    least_pool_overlaps: float = 1.25  # strides that a window spans
     most_pool_overlaps: float = 2
     most_pool_passes: float = 4
     least_large_windows: int = 256
