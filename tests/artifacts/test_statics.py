@@ -171,7 +171,13 @@ def test_equal_values_have_the_same_fingerprint_in_another_process():
     theirs = succeed("-c", script, PYTHONHASHSEED="7").split()
     values = [value for pair in pairs() for value in pair]
     assert not [x for x, a, b in zip(values, digests(), theirs, strict=True) if a != b]
-    assert fingerprint({"a": 1, "b": 2}) == fingerprint({"b": 2, "a": 1})
+
+
+def test_the_order_of_a_dict_and_a_property_that_is_set_count():
+    assert fingerprint({"a": 1, "b": 2}) != fingerprint({"b": 2, "a": 1})
+    computed, overridden = Lazy(1), Lazy(1)
+    overridden.double = computed.double + 1
+    assert fingerprint(computed) != fingerprint(overridden)
 
 
 @pytest.mark.parametrize(

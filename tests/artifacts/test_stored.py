@@ -118,7 +118,9 @@ def test_other_static_values_are_refused(version, position, other):
     kwargs = {position: other} if isinstance(position, str) else {}
     if not kwargs:
         args[position] = other
-    with pytest.raises(TypeError, match="static"):
+    is_unknown = version == 1 and (position == "fn" or getattr(other, "option", None) is Mode.TRAIN)
+    noticed = pytest.warns(UserWarning) if is_unknown else pytest.raises(TypeError, match="static")
+    with noticed:
         tracer.load(stored("statics", version))(*args, **kwargs)
 
 
@@ -127,17 +129,17 @@ def test_format_2_knows_its_static_values_on_any_python_and_jax():
     assert_same(tracer.load(stored("statics", 2))(*args), programs.configured(*args), rtol=1e-6)
 
 
-def test_format_1_takes_the_static_values_that_it_can_check(tmp_path):
+def test_format_1_warns_of_the_static_values_that_it_cannot_check(tmp_path):
     first, second, settings, _, fn = args = programs.configured_arguments()
     tracer.load(stored("statics", 1)).save(tmp_path / "again")
     assert (tmp_path / "again").read_bytes()[8] == 2
     for path in (stored("statics", 1), tmp_path / "again"):
         loaded, plain = tracer.load(path), {"weight": second.weight}
         assert_same(loaded(first, plain, settings=settings), programs.configured(*args), rtol=1e-6)
-        with pytest.raises(TypeError, match=r"Format 1 stores only .* Leave the argument out"):
+        with pytest.warns(UserWarning, match="format 1 stores only that text"):
             loaded(first, plain, fn=fn)
-        with pytest.raises(TypeError, match=r"format 1 does not store enough .* pass a dict"):
-            loaded(first, second)
+        with pytest.warns(UserWarning, match="format 1 stores only the names"):
+            assert_same(loaded(first, second), programs.configured(*args), rtol=1e-6)
 
 
 def test_they_are_of_their_format_and_name_no_folder():

@@ -261,3 +261,14 @@ def test_a_scan_of_symbolic_length():
     xs = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.float32)
     exported = jax.export.export(jax.jit(tracer.grad(skipping_sum)))(1.0, xs)
     assert exported.call(1.0, array([2, nan, 5])) == 7
+
+
+@pytest.mark.parametrize(
+    "cast",
+    [lambda m: m * 1.0, lambda m: m + 0.0],
+    ids=["times one", "plus zero"],
+)
+@pytest.mark.parametrize("wrap", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+def test_other_ways_to_write_the_cast_of_a_mask(cast, wrap):
+    gradient = wrap(tracer.grad(lambda x: (jnp.sqrt(x) * cast(x > 0)).sum()))
+    np.testing.assert_array_equal(gradient(jnp.array([-1.0, 0.0, 4.0])), [0, 0, 0.25])

@@ -5,6 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 
 import tracer
 from tests.support import assert_like_jit, fired, normal
@@ -19,6 +20,11 @@ PRODUCTS = {
     "a stopped gradient": lambda y, mask: y * lax.stop_gradient(mask.astype(float)),
     "a cast in a call": lambda y, mask: y * jax.jit(lambda m: m.astype(float))(mask),
     "into a checkpoint": lambda y, mask: jax.checkpoint(jnp.multiply)(y, mask.astype(float)),
+    "a named cast": lambda y, mask: y * checkpoint_name(mask.astype(float), "mask"),
+    "a placed cast": lambda y, mask: y * jax.device_put(mask.astype(float)),
+    "stacked and cut": lambda y, mask: y * jnp.stack([mask.astype(float), y])[0],
+    "reversed twice": lambda y, mask: y * mask.astype(float)[::-1][::-1],
+    "both broadcast": lambda y, mask: jnp.tanh(jnp.broadcast_to(y[:, :1], y.shape)) * mask[:, :1],
     "an einsum": lambda y, mask: jnp.einsum("ij,ij->i", y, mask),
 }
 

@@ -184,3 +184,10 @@ def test_they_fire_inside_a_shard_map():
     mesh, split = jax.sharding.Mesh(jax.devices()[:1], "i"), jax.P("i")
     fn = jax.shard_map(lambda x: log(1 + exp(x)), mesh=mesh, in_specs=split, out_specs=split)
     np.testing.assert_allclose(tracer.compile(fn)(FAR), jax.nn.softplus(FAR), rtol=1e-6)
+
+
+def test_a_large_float16_sigmoid_keeps_its_tail():
+    x = jnp.full(8192, -12, np.float16)
+    np.testing.assert_allclose(
+        tracer.compile(lambda x: exp(x) / (1 + exp(x)))(x), np.exp(-12), 1e-2
+    )

@@ -208,3 +208,25 @@ def test_adding_up_in_a_narrower_type_is_no_rounding(dtype, middle):
     tracer.verify(fn, x)
     with pytest.raises(tracer.VerificationError, match="narrow"):
         tracer.verify(tracer.compile(fn, extra_rewrites=[narrow]), x)
+
+
+def test_a_nan_that_comes_back_from_behind_a_mask():
+    def fn(a, b, mask):
+        weights = mask.astype(np.float32)
+        return ((a @ b) * weights)[:2], weights
+
+    a, mask = normal(512, 16).at[0].set(np.nan), jnp.ones((512, 256), bool).at[0].set(False)
+    tracer.verify(fn, a, normal(16, 256), mask)
+    with pytest.raises(tracer.VerificationError, match="slice_first"):
+        tracer.verify(
+            tracer.compile(fn, disable_rewrites="mask_as_select"), a, normal(16, 256), mask
+        )
+
+
+def test_16_bit_roundings_beside_a_local_x64():
+    def fn(a, b):
+        with jax.enable_x64(True):
+            wide = jnp.log(jnp.exp(a.astype(np.float64)).sum()).astype(np.float32)
+        return wide, jnp.log(jnp.exp(a) + jnp.exp(b))
+
+    tracer.verify(fn, *normal(2, 900, dtype=jnp.bfloat16))

@@ -103,7 +103,8 @@ class _Walk:
         if isinstance(value, set | frozenset):
             return [self.digest(kind), sorted(self._each(*value)), self._attributes(value)]
         if kind in (dict, types.MappingProxyType):
-            return [kind.__name__, self._entries(value)]
+            # In their own order, which a function that loops over them depends on.
+            return [kind.__name__, [tuple(self._each(*entry)) for entry in value.items()]]
         if isinstance(value, np.dtype):
             return ["dtype", str(value)]
         if isinstance(value, jax.core.Tracer):
@@ -215,6 +216,7 @@ class _Walk:
         maker, arguments, state, items, entries = (*reduced, None, None, None)[:5]
         if isinstance(state, dict):
             state = _without_caches(kind, state)
+            state = dict(sorted(state.items(), key=lambda entry: self.digest(entry[0])))
         contents = list(items or ()), list(entries or ())
         return ["object", *self._each(kind, maker, arguments, state, contents), attributes]
 
@@ -242,7 +244,7 @@ def _is_cache(kind: type, name: Any, value: Any) -> bool:
     """Whether an attribute may differ between two instances that are the same."""
     if not isinstance(name, str):
         return False
-    if name in _CACHED_HASHES or isinstance(getattr(kind, name, None), functools.cached_property):
+    if name in _CACHED_HASHES and isinstance(value, int | None):
         return True
     if not (name.startswith("_") and dataclasses.is_dataclass(kind)):
         return False

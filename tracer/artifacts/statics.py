@@ -1,7 +1,7 @@
 """What an artifact remembers of static arguments and static fields, and how it checks them.
 
 A record has `static`, which is text for people, and `digests`, which decide. One that came from
-format 1 has only the text, and accepts a value only if that text would have shown a difference.
+format 1 has only the text, and warns of a value whose text could hide a difference.
 """
 
 import enum
@@ -9,6 +9,7 @@ import functools
 import re
 import sys
 import types
+import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -59,10 +60,7 @@ def check_argument(function: str, record: Record, value: Any) -> None:
             "compared. Leave the argument out to run with the exported value."
         )
     if not _text_tells_all(value):
-        raise TypeError(
-            f"{exported}. Format 1 stores only that text, which cannot tell whether this is the "
-            "same value. Leave the argument out, or export the function again."
-        )
+        warn_unchecked(f"{exported}, and format 1 stores only that text")
 
 
 def check_fields(path: str, record: Record, tree: Any) -> None:
@@ -80,10 +78,17 @@ def check_fields(path: str, record: Record, tree: Any) -> None:
         raise TypeError(f"{path} was exported with other static fields than {data!r}. {repair}")
     for field in fields:
         if not _field_text_tells_all(field):
-            raise TypeError(
-                f"{path} has the static field {field!r}, and format 1 does not store enough to "
-                f"tell whether it was exported with the same. {repair} Or export it again."
-            )
+            warn_unchecked(f"{path} has static fields of which format 1 stores only the names")
+            return
+
+
+def warn_unchecked(problem: str) -> None:
+    """Refusing would break the calls for which such a file was made."""
+    warnings.warn(
+        f"{problem}. It runs as it was exported, even if what you passed differs. "
+        "Export the function again to have that checked.",
+        stacklevel=2,
+    )
 
 
 def _digests(value: Any) -> dict[str, list[str]]:

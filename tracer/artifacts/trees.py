@@ -110,7 +110,9 @@ def _open(tree: Any) -> tuple[str, dict[Any, Any]] | None:
 def _check_class(node: Description, tree: Any, path: str) -> None:
     """To JAX the class of a node is static too."""
     exported, given = node["type"][1], type(tree).__name__
-    if given != exported:
+    if given != exported and "digests" not in node:
+        statics.warn_unchecked(f"{path} was exported in format 1 as a {exported}, not a {given}")
+    elif given != exported:
         raise TypeError(
             f"{path} was exported as a {exported}, not a {given}. "
             "To run it as that, pass a dict of its entries."

@@ -30,7 +30,7 @@ _FROM_FIRST |= {"convert_element_type", "tile"}
 # Their results are zeros and ones if all their operands are.
 _FROM_ALL = ops.JOINS | {"mul", "and", "or", "xor"}
 # Those that hand a mask on, or apply one.
-USE_BOOLEANS = _FROM_FIRST | _FROM_ALL | ops.ANNOTATIONS | {"dot_general"}
+USE_BOOLEANS = _FROM_FIRST | _FROM_ALL | ops.ANNOTATIONS | {"add", "dot_general"}
 
 
 def labelled_as_cast(array: Array) -> Array:
@@ -81,6 +81,12 @@ class Booleans:
             return operands
         if node.op in _FROM_FIRST:
             return everything if 0 in operands else ()
+        if node.op in ("mul", "add") and len(operands) == 1:
+            # `mask * 1.0` and `mask + 0.0` are ways to write a cast.
+            other = node.inputs[1 - min(operands)]
+            if not (isinstance(other, Constant) and other.literal and not other.shape):
+                return ()
+            return everything if other.data == (1 if node.op == "mul" else 0) else ()
         if node.op in _FROM_ALL:
             return everything if len(operands) == len(node.inputs) else ()
         # What a custom derivative makes of a boolean has a gradient, and so is no mask.

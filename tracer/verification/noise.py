@@ -1,6 +1,7 @@
 """Runs a graph with its roundings disturbed, to see how far rounding alone can move its results."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any
 
 import jax
@@ -18,6 +19,7 @@ from tracer.ir.ops import (
     JOINS,
     PICKS,
     REARRANGEMENTS,
+    SUMS,
 )
 
 _NEVER_ROUND = COPIES | CUTS | IDEMPOTENT_REDUCTIONS | JOINS | PICKS | REARRANGEMENTS
@@ -33,6 +35,10 @@ def disturbed(graph: Graph, narrow: bool) -> Callable[..., list[Any]]:
     flat = inline_calls(graph, keep=repeated_calls(graph) if graph.too_large_to_inline else ())
 
     def run(seed: jax.Array, *operands: Any) -> list[Any]:
+        with jax.enable_x64(True) if flat.needs_x64 else nullcontext():
+            return replay(seed, operands)
+
+    def replay(seed: jax.Array, operands: Sequence[Any]) -> list[Any]:
         arrays = dict(zip(flat.inputs, operands, strict=True))
         for value in () if narrow else _wide_sources(flat):
             arrays[value] = _nudge(array_of(value, arrays), seed)
@@ -67,22 +73,23 @@ def _with_wide_noise(node: Node, inputs: list[Any], seed: jax.Array) -> list[Any
 
 
 def _with_narrow_noise(node: Node, inputs: list[Any], seed: jax.Array) -> list[Any]:
-    def nudged(values: Sequence[Value], arrays: Sequence[Any]) -> list[Any]:
+    def nudged(values: Sequence[Value], arrays: Sequence[Any], round_too: bool) -> list[Any]:
         pairs = zip(values, arrays, strict=True)
-        return [_nudge(array, seed) if _is_narrow(value) else array for value, array in pairs]
+        return [_nudge(y, seed, round_too=round_too) if _is_narrow(x) else y for x, y in pairs]
 
     if node.op in _NEVER_ROUND:
         return bind_node(node, inputs)
     if node.op not in ELEMENTWISE:  # a sum or a loop also rounds within, where we cannot reach
-        inputs = nudged(node.inputs, inputs)
-    return nudged(node.outputs, bind_node(node, inputs))
+        inputs = nudged(node.inputs, inputs, round_too=False)
+    # With so few digits, a sum is often a round number by chance. A cast of a label is not.
+    return nudged(node.outputs, bind_node(node, inputs), round_too=node.op in SUMS)
 
 
 def _is_narrow(value: Value) -> bool:
     return value.is_inexact and value.dtype.itemsize == 2
 
 
-def _nudge(operand: Any, seed: jax.Array, came_from: Any = None) -> Any:
+def _nudge(operand: Any, seed: jax.Array, came_from: Any = None, round_too: bool = False) -> Any:
     """Scramble the lowest bits, but leave comparisons as they were.
 
     So equal values stay equal, and round numbers, such as masks and labels, stay as they are.
@@ -99,4 +106,5 @@ def _nudge(operand: Any, seed: jax.Array, came_from: Any = None) -> Any:
     scrambled = bits ^ (hashed >> (31 if width == 16 else 27)).astype(bits.dtype)
     leading = (jnp.finfo(x.dtype if came_from is None else came_from).nmant + 1) // 2
     is_round = bits % 2 ** (jnp.finfo(x.dtype).nmant - leading) == 0
-    return jnp.where(jnp.isfinite(x) & ~is_round, scrambled.view(x.dtype), x)
+    is_kept = x == 0 if round_too else is_round
+    return jnp.where(jnp.isfinite(x) & ~is_kept, scrambled.view(x.dtype), x)

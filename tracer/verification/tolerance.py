@@ -79,7 +79,9 @@ class Tolerance:
             # Capped, since float64 also draws other random numbers, which is no error of jit's.
             jits_error = np.minimum(_distance(expected, precise), 1e-4 * _magnitude(precise))
             rounding = _ROUNDINGS * _epsilon(expected) * _magnitude(precise)
-            wrong &= ~_near(actual, precise, slack + rounding + jits_error)
+            # But a NaN is no better than a number: XLA sees fewer masks among widened arrays.
+            is_spoilt = np.isfinite(_wide(expected)) & ~np.isfinite(_wide(actual))
+            wrong &= is_spoilt | ~_near(actual, precise, slack + rounding + jits_error)
         for mended in (self._with_absorbing_zeros, self._stabilised):
             if (vanished := wrong & ~np.isfinite(_wide(expected))).any():
                 other = mended()[leaf].ravel()[at]

@@ -70,7 +70,12 @@ def masked_products(p):
         lambda: jax.nn.one_hot(labels, columns),
         lambda: jax.jit(lambda i, j: (i[:, None] == j).astype(a.dtype))(labels, others),
     )()
-    mask = p.pick(lambda m: m, lambda m: m * 1.0, lambda m: lax.stop_gradient(m + 0.0))(mask)
+    mask = p.pick(
+        lambda m: m,
+        lambda m: m * 1.0,
+        lambda m: lax.stop_gradient(m + 0.0),
+        lambda m: (m * 1.0)[::-1][::-1],
+    )(mask)
     if p.chance(0.2):
         return p.pick(jnp.vdot, lambda x, m: jnp.einsum("ij,ij->i", x, m))(a @ b, mask)
     times = p.pick(*[jnp.multiply] * 3, jax.checkpoint(lambda x, m: m * x))

@@ -186,7 +186,7 @@ def sigmoid_by_hand(found: _Quotient, node: Node, arrays: Arrays) -> Array:
     x = _widened(found.x, node, arrays)
     x = x if found.sign > 0 else -x
     if found.is_large:
-        return fit(lax.logistic(x), node)
+        return fit(lax.logistic(x.astype(widest([x.dtype, jnp.dtype("float32")]))), node)
     if found.numerator is None:
         negative, small = _exp_of_folded(x)
         return fit(lax.select(negative, small, jnp.ones_like(x)) / (1 + small), node)
