@@ -12,7 +12,7 @@ class Program:
     def __init__(self, family, seed, in_x64=False):
         self.in_x64 = in_x64  # it turns x64 on for itself, and widens its float32 inputs
         self.tolerance = None  # a family may set it, in place of its usual one
-        self.has_narrow_floats = False
+        self.has_narrow_floats = self.needs_whole_numbers = False
         self.family, self.seed, self.args, self._given = family, seed, [], None
         self._values = np.random.default_rng([seed, 1])
         self.is_spoilt = seed % 7 == 6  # some inputs hold a NaN or an infinity
@@ -39,14 +39,17 @@ class Program:
     def array(self, shape, dtype=np.float32, among=(-2, -1, 0, 1, 2)):
         x = self._input(shape, dtype, among)
         if self.in_x64 and x.dtype == np.float32:
-            return x.astype(np.float64) * (1 + 2**-28)  # with digits that float32 would lose
+            # With digits that float32 would lose, unless rounding them could tip a remainder.
+            return x.astype(np.float64) * (1 if self.needs_whole_numbers else 1 + 2**-28)
         self.has_narrow_floats |= jnp.issubdtype(x.dtype, jnp.inexact)
         return x
 
     def _input(self, shape, dtype, among):
         if self._given is not None:
             return next(self._given)
-        values = np.array(self._values.choice(np.array(among), shape)).astype(dtype)
+        values = np.array(self._values.choice(np.array(among), shape))
+        with jax.enable_x64(False):  # as where it is called
+            values = values.astype(jax.dtypes.canonicalize_dtype(dtype))
         may_spoil = self.is_spoilt and values.size and values.dtype == np.float32
         if may_spoil and self._values.random() < 0.5:
             spoilt = self._values.choice([np.nan, np.inf, -np.inf])

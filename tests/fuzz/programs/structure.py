@@ -96,6 +96,7 @@ def round_trips(p):
 
 
 def unrolled_loops(p):
+    p.needs_whole_numbers = True
     steps, n = p.pick(7, 12, 13, 17), p.pick(1, 3, 4)
     dtype = p.pick(np.float32, np.float32, np.float32, np.int32, jnp.bfloat16)
     x, w, xs = p.array((2, n), dtype), p.array((n, n), dtype), p.array((steps, 2, n), dtype)
@@ -132,6 +133,7 @@ def unrolled_loops(p):
 
 
 def scans(p):
+    p.needs_whole_numbers = True
     steps, batch, n, m = p.pick(3, 8, 9), p.shape(0, 1, 1, 2), p.pick(2, 3), p.pick(2, 5)
     xs, h = p.array((steps, *batch, m)), p.array((*batch, n))
     into, within, first = p.array((m, n)), p.array((n, n)), p.array((n, m))
