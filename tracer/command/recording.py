@@ -94,7 +94,8 @@ class Recorder:
         report = replace(report, recompilations=(), would_recompile=None)
         is_enclosed = not outcome.plan.target.outermost and not text.is_empty(report)
         function.is_interesting |= not text.is_empty(report) or bool(report.faults)
-        function.reports[decided] = [*text.lines(report), *[_ENCLOSED] * is_enclosed]
+        remarks = [_ENCLOSED] if is_enclosed else []
+        function.reports[decided] = [*text.lines(report), *remarks]
         if self._draws and (function.origin or function.is_interesting):
             function.sections.append(page.section(report))
 

@@ -279,7 +279,11 @@ def needs_no_expansion(closed: core.ClosedJaxpr) -> bool:
 def lower_in_place(context: Any, closed: core.ClosedJaxpr, args: Sequence[Any]) -> Any:
     """In a lowering rule, emit the operations of a jaxpr that `needs_no_expansion`."""
     results, _ = mlir.jaxpr_subcomp(
-        *(context.module_context, unpack(closed)[0], context.name_stack, context.tokens_in, []),
+        context.module_context,
+        unpack(closed)[0],
+        context.name_stack,
+        context.tokens_in,
+        [],
         *args,
         dim_var_values=context.dim_var_values,
         const_lowering=context.const_lowering,

@@ -157,7 +157,7 @@ class Dot:
 
 
 @dataclass(frozen=True)
-class Gather:
+class _Indexing:
     node: Node
 
     @property
@@ -169,13 +169,15 @@ class Gather:
         return self.node.inputs[1]
 
     @property
+    def batch_shape(self) -> tuple[int, ...]:
+        """It reads or writes one block for each place in this shape."""
+        return self.indices.shape[:-1]
+
+
+class Gather(_Indexing):
+    @property
     def numbers(self) -> lax.GatherDimensionNumbers:
         return self.node.params["dimension_numbers"]
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """It takes one slice for each place in this shape."""
-        return self.indices.shape[:-1]
 
     @property
     def batching_axes(self) -> dict[int, int]:
@@ -197,19 +199,8 @@ class Gather:
         return self.node.params["mode"] == lax.GatherScatterMode.FILL_OR_DROP
 
 
-@dataclass(frozen=True)
-class Scatter:
+class Scatter(_Indexing):
     """A scatter with any combiner."""
-
-    node: Node
-
-    @property
-    def operand(self) -> Value:
-        return self.node.inputs[0]
-
-    @property
-    def indices(self) -> Value:
-        return self.node.inputs[1]
 
     @property
     def updates(self) -> Value:
@@ -218,11 +209,6 @@ class Scatter:
     @property
     def numbers(self) -> lax.ScatterDimensionNumbers:
         return self.node.params["dimension_numbers"]
-
-    @property
-    def batch_shape(self) -> tuple[int, ...]:
-        """It writes one block for each place in this shape."""
-        return self.indices.shape[:-1]
 
     @property
     def batching_axes(self) -> dict[int, int]:

@@ -17,7 +17,7 @@ from tracer.ir.compat import at_top_level, dispatch_counter, jit
 from tracer.ir.sources import function_name
 from tracer.ir.tracing import Inner, inner_functions
 from tracer.jit.arguments import named
-from tracer.jit.placement import Arguments, Spread, config_in_force
+from tracer.jit.placement import Arguments, MeshPlacement, config_in_force
 from tracer.jit.recompiling import RecompilationWarning
 from tracer.jit.staging import (
     DispatchKey,
@@ -135,7 +135,7 @@ class Compiled:
                 self._jits.history.traced = False  # only calls count
 
     def lower(self, /, *args: Any, **kwargs: Any) -> jax.stages.Lowered:
-        self._spread((args, kwargs), runs=False, needs_devices=True)  # for the error that it gives
+        self._place((args, kwargs), runs=False, needs_devices=True)  # for the error that it gives
         return self.trace(*args, **kwargs).lower()
 
     def eval_shape(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -187,9 +187,9 @@ class Compiled:
     def __deepcopy__(self, memo: dict[int, Any]) -> "Compiled":
         return Compiled(copy.deepcopy(self.fn, memo), self.options, self.jit_options)
 
-    def _spread(
+    def _place(
         self, arguments: Arguments, runs: bool, needs_devices: bool = False
-    ) -> tuple[Spread | None, Arguments]:
+    ) -> tuple[MeshPlacement | None, Arguments]:
         """The config and mesh for a call, and its arguments in their places."""
         if self._jits is _BEFORE_FLAGS_ARE_READ:
             self._spmd = config_in_force(self.options.spmd, self.jit_options)
@@ -199,28 +199,28 @@ class Compiled:
             return None, arguments
         if jax.sharding.get_abstract_mesh().manual_axes:  # a shard_map has split them already
             return None, arguments
-        spread = Spread.of_call(
+        on_mesh = MeshPlacement.of_call(
             self._spmd, self.jit_options, arguments, not (runs or needs_devices)
         )
         if outermost and "in_shardings" not in self.jit_options:
-            arguments = spread.placed(self.fn, arguments, abstractly=not runs)
-        return spread, arguments
+            arguments = on_mesh.placed(self.fn, arguments, abstractly=not runs)
+        return on_mesh, arguments
 
     def _choose(self, arguments: Arguments, runs: bool) -> tuple[Any, Arguments]:
-        spread, arguments = self._spread(arguments, runs)
+        on_mesh, arguments = self._place(arguments, runs)
         jits = self._jits
         if not at_top_level():
             mode = inner_functions.value
             if mode is Inner.PLAIN or (mode is Inner.CAPTURED and self.options == Options()):
                 return self._plain, arguments
-            return self._jit_for(DispatchKey(outermost=False, spread=spread)), arguments
-        reads_placement = jits.reads_placement or spread is not None
+            return self._jit_for(DispatchKey(outermost=False, on_mesh=on_mesh)), arguments
+        reads_placement = jits.reads_placement or on_mesh is not None
         placement = read_placement(*arguments) if reads_placement else None
         xla_options = jits.xla_options
         if jits.other_options:
             xla_options = jits.other_options.get(self._signature(arguments), xla_options)
-        is_tuned = self.options.autotune and not spread
-        key = DispatchKey(True, placement, xla_options, spread, may_time=is_tuned and runs)
+        is_tuned = self.options.autotune and not on_mesh
+        key = DispatchKey(True, placement, xla_options, on_mesh, may_time=is_tuned and runs)
         if is_tuned and not runs:  # a trace from before the timing would be out of date
             return self._new_jit(key), arguments
         jitted = self._jit_for(key)

@@ -63,8 +63,8 @@ def capture(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CapturedGra
     function that was compiled with them.
     """
     step, bound = as_compiled(fn)
-    spread, (args, kwargs) = step._spread(((*bound, *args), kwargs), runs=False)
-    key = DispatchKey(at_top_level(), read_placement(args, kwargs), spread=spread)
+    on_mesh, (args, kwargs) = step._place(((*bound, *args), kwargs), runs=False)
+    key = DispatchKey(at_top_level(), read_placement(args, kwargs), on_mesh=on_mesh)
     probe = _Probe(step.fn, step.jit_options, step.options, key)
     probe.bound = bound
     with jax.disable_jit(False):

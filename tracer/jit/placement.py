@@ -30,7 +30,7 @@ def config_in_force(given: SpmdConfig | None, jit_options: Mapping[str, Any]) ->
 
 
 @dataclass(frozen=True)
-class Spread:
+class MeshPlacement:
     """A config, and the mesh that one call runs on."""
 
     config: SpmdConfig
@@ -42,7 +42,7 @@ class Spread:
         jit_options: Mapping[str, Any],
         arguments: Arguments,
         allow_abstract_mesh: bool,
-    ) -> "Spread":
+    ) -> "MeshPlacement":
         asked = jax.tree.leaves(
             [jit_options.get(each) for each in ("in_shardings", "out_shardings")]
         )
@@ -54,9 +54,11 @@ class Spread:
         shardings = (NamedSharding(around, jax.P()), *asked, *held)
         mesh = placement.mesh_for(config, shardings, allow_abstract_mesh)
         if around.empty or mesh == around or not (isinstance(mesh, Mesh) and compat.at_top_level()):
-            return Spread(config, mesh)
+            return MeshPlacement(config, mesh)
         if View(in_code := without_flags_placing(config)).mesh is None:  # code beats flags
-            return Spread(in_code, placement.mesh_for(in_code, shardings, allow_abstract_mesh))
+            return MeshPlacement(
+                in_code, placement.mesh_for(in_code, shardings, allow_abstract_mesh)
+            )
         raise ValueError(
             f"{View(config).origin('mesh')}: this is {mesh}, but jax.set_mesh has set {around}. "
             "Give both the same mesh, or leave it out of the config."

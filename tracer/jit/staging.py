@@ -17,7 +17,7 @@ from tracer.ir.inlining import SEALED
 from tracer.ir.sources import function_name
 from tracer.ir.tracing import Call, trace_call
 from tracer.jit.caching import expect_compilation
-from tracer.jit.placement import Spread, held_to
+from tracer.jit.placement import MeshPlacement, held_to
 from tracer.jit.recompiling import History
 from tracer.jit.targets import Placement, depends_on_placement, describe_target
 from tracer.jit.tuning import tuned_plan
@@ -68,7 +68,7 @@ class DispatchKey:
     outermost: bool
     placement: Placement | None = None  # None: not read
     xla_options: XlaOptions = ()
-    spread: Spread | None = None
+    on_mesh: MeshPlacement | None = None
     may_time: bool = False  # whether it is called by `with_real_arguments`
 
 
@@ -145,7 +145,7 @@ class Staged:
             self._shared.history.note_trace()
         warn_of_faults(function_name(self.__wrapped__), planned.faults)
         result = call.replay(call.graph if planned.graph is planned.captured else planned.graph)
-        return held_to(call.out_shardings if self._key.spread else (), result)
+        return held_to(call.out_shardings if self._key.on_mesh else (), result)
 
     def _plan(self, call: Call, target: Target) -> Plan:
         kept, self._shared.restaged = self._shared.restaged, None
@@ -165,8 +165,8 @@ class Staged:
         given = self._jit_options
         needed = {name: given[name] for name in _TRACING_OPTIONS if name in given}
         outermost, placement = self._key.outermost, self._key.placement
-        if spread := self._key.spread:
-            call = spread.trace(self.__wrapped__, needed, (tuple(args), dict(kwargs)))
+        if on_mesh := self._key.on_mesh:
+            call = on_mesh.trace(self.__wrapped__, needed, (tuple(args), dict(kwargs)))
         else:
             call = trace_call(self.__wrapped__, needed, args, kwargs)
         if outermost and placement is None and depends_on_placement(call):
@@ -177,5 +177,5 @@ class Staged:
             self._options.numerics,
             outermost=outermost,
             pinned=given.get("device") or given.get("backend"),
-            spmd=spread.config if spread else None,
+            spmd=on_mesh.config if on_mesh else None,
         )

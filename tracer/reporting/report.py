@@ -51,7 +51,7 @@ def report_on(outcome: Outcome, step: Compiled, args: Any, kwargs: Any) -> Repor
     plan, target, platform = outcome.plan, outcome.plan.target, planning_for.value
     sealed = (node for each in plan.captured.walk() for node in each.nodes if is_sealed(node))
     decisions = [x for x in plan.decisions if not (isinstance(x, PlannedSite) or is_preparation(x))]
-    args, kwargs = without_data(step._spread((args, kwargs), runs=False)[1])
+    args, kwargs = without_data(step._place((args, kwargs), runs=False)[1])
 
     def traced(ours: bool) -> jax.stages.Traced:
         options = dict(step.jit_options)

@@ -74,8 +74,9 @@ def format_bytes(count: float) -> str:
 def mesh_title(report: Findings) -> str:
     mesh = report.target.mesh
     axes = ",".join(f"{name}={size}" for name, size in mesh.shape.items())
-    imagined = ", without devices, so XLA's figures are estimates"
-    return f"Sites on the mesh {axes}{imagined * isinstance(mesh, AbstractMesh)}"
+    if isinstance(mesh, AbstractMesh):
+        return f"Sites on the mesh {axes}, without devices, so XLA's figures are estimates"
+    return f"Sites on the mesh {axes}"
 
 
 def layouts(site: PlannedSite) -> str:

@@ -32,7 +32,7 @@ def verify(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> None:
     refs get their contents back.
     """
     step, bound = as_compiled(fn)
-    _, (args, kwargs) = step._spread(((*bound, *args), kwargs), runs=True)
+    _, (args, kwargs) = step._place(((*bound, *args), kwargs), runs=True)
     comparison = _Comparison(step, args, kwargs)
     difference = comparison.difference(step)
     if difference is None:
