@@ -237,3 +237,12 @@ def test_the_gradient_of_a_bare_variance_keeps_its_digits_far_from_zero():
     gradient, x = jax.grad(lambda x: x.var(-1).sum()), np.asarray(G) + 1e4
     step = assert_like_jit(gradient, x, rtol=1e-6)
     assert "corrects the rounding" in reasons(step, x)
+
+
+def test_one_iota_may_count_both_tokens_and_classes(small_heads):
+    def loss(a, b):
+        places = jnp.arange(len(a), dtype=a.dtype)
+        return ((jax.nn.softmax(a @ b.T) @ places - places) ** 2).mean()
+
+    args = normal(32, 4), normal(32, 4, seed=1)
+    assert "chunk_head" in fired(assert_like_jit(jax.grad(loss, (0, 1)), *args, rtol=1e-4), *args)

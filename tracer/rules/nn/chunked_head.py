@@ -297,10 +297,12 @@ def _in_chunks(chunking: _Chunking, stacked: list[Value], arrays: Arrays) -> lis
         made: dict[Value, Array] = {}
 
         def read(value: Value, axis: int | None) -> Array:
-            if value in made or axis is None:
-                return made[value] if value in made else arrays.or_literal(value)
+            array = made[value] if value in made else arrays.or_literal(value)
+            # An iota is made whole in each step, and may count the tokens as well as the classes.
+            if axis is None or (value in made and value in chunking.axes):
+                return array
             length = value.shape[axis] // chunking.chunks
-            return lax.dynamic_slice_in_dim(arrays[value], number * length, length, axis)
+            return lax.dynamic_slice_in_dim(array, number * length, length, axis)
 
         for node, axes in chunking.steps.items():
             (result,), operands = node.outputs, list(map(read, node.inputs, axes))
