@@ -1,0 +1,1 @@
+"""Compiles StableHLO to one native function, which XLA calls through its FFI."""
