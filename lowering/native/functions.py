@@ -13,13 +13,13 @@ from fractions import Fraction
 import numpy as np
 
 from lowering.native.llvm import Reg
-from lowering.native.program import FLOAT32
+from lowering.native.program import FLOAT32, signed_like
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254")
 
 
 def bits_of(x: Reg) -> Reg:
-    return x.viewed_as(np.dtype(f"i{x.dtype.itemsize}"))
+    return x.viewed_as(signed_like(x.dtype))
 
 
 def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:

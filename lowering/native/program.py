@@ -43,6 +43,11 @@ _STRUCTURAL = CONTROL_FLOW | {
 }  # fmt: skip
 
 
+def signed_like(dtype: np.dtype) -> np.dtype:
+    """The signed integer of the same width."""
+    return np.dtype(f"i{dtype.itemsize}")
+
+
 class UnsupportedError(Exception):
     """The program holds something that native kernels leave to XLA. The message names it."""
 
