@@ -1,0 +1,111 @@
+"""Chooses the order of each array's axes in memory.
+
+The last axis in that order lies along the vector lanes. Under `vmap` the arrays often end in a few
+elements and begin with the batch, and then the batch is put last.
+"""
+
+from __future__ import annotations
+
+import collections
+import math
+from collections.abc import Collection
+
+from lowering.native.copies import Families, copy_of, shared_buffers
+from lowering.native.program import Block, Op, Shape, Value, axes_used, viewed
+from lowering.native.shapes import row_major_strides
+
+Order = tuple[int, ...]
+
+_FEWEST_LANES = 8
+_REREADS_WORTH_PACKING = 8
+
+
+class Layouts:
+    """The layouts of `program`, to which it adds the copies that change one to another."""
+
+    def __init__(self, program: Block, vector_bytes: int) -> None:
+        self._vector_bytes = vector_bytes
+        self._families = Families()
+        self._fixed: dict[Value, Order] = {}
+        self._indexed: dict[Value, set[int]] = collections.defaultdict(set)
+        self._find_families(program)
+        self._fix_boundary(program)
+        for block in program.blocks():
+            self._rearrange_operands(block)
+
+    def order(self, value: Value) -> Order:
+        head = self._families.head(value)
+        if head not in self._fixed:
+            # Lanes are counted for 32 bits, so that masks and floats get the same layout.
+            self._fixed[head] = _preferred(head.shape, self._indexed[head], self._vector_bytes // 4)
+        return self._fixed[head]
+
+    def strides(self, value: Value) -> tuple[int, ...]:
+        order = self.order(value)
+        strides = row_major_strides([value.shape[axis] for axis in order])
+        return tuple(strides[order.index(a)] * (size > 1) for a, size in enumerate(value.shape))
+
+    def _find_families(self, program: Block) -> None:
+        for members in shared_buffers(program):
+            self._families.join(*members)
+        results = set(program.results)
+        for op in program.walk():
+            if op.kind == "copy" and op.outputs[0] not in results:
+                self._families.join(op.inputs[0], op.outputs[0])
+        for op in program.walk():
+            if op.kind in ("take", "scatter"):
+                source, axis_map = viewed(op.inputs[0])
+                self._indexed[self._families.head(source)].update(
+                    axis
+                    for axis, index in enumerate(axis_map)
+                    if axes_used((index,)) & set(op.detail.axes)
+                )
+
+    def _fix_boundary(self, program: Block) -> None:
+        """XLA's arrays are in row-major order."""
+        entry: list[Op] = []
+        for place, value in enumerate(program.parameters):
+            if self.order(value) != tuple(range(value.rank)):
+                program.parameters[place] = outside = Value(value.shape, value.dtype)
+                self._fixed[outside] = tuple(range(value.rank))
+                value.op = Op("copy", [outside], [value])
+                entry.append(value.op)
+        program.ops[:0] = entry
+        for value in program.results:
+            self._fixed[value] = tuple(range(value.rank))
+
+    def _rearrange_operands(self, block: Block) -> None:
+        ops: list[Op] = []
+        for op in block.ops:
+            if op.kind == "merge" and not self._can_merge(op):
+                op.inputs = [copy_of(op.inputs[0], ops)]
+                self._fixed[op.inputs[0]] = tuple(range(op.inputs[0].rank))
+            ops.append(op)
+        block.ops = ops
+
+    def _can_merge(self, op: Op) -> bool:
+        """Whether the axes that `op` joins lie together in memory, in their order."""
+        (source,) = op.inputs
+        strides = self.strides(source)
+        return source.kind not in ("view", "merge", "constant") and all(
+            strides[outer] == strides[inner] * source.shape[inner]
+            for axes in op.detail
+            for outer, inner in zip(axes, axes[1:], strict=False)
+        )
+
+
+def _preferred(shape: Shape, indexed: Collection[int], lanes: int) -> Order:
+    """Row-major order, with another axis moved to the end if it fills the lanes much better."""
+    row_major = tuple(range(len(shape)))
+    long_axes = [axis for axis in row_major if shape[axis] > 1]
+
+    def filled(axis: int) -> float:
+        return min(shape[axis] / (lanes * math.ceil(shape[axis] / lanes)) + 0.2, 1)
+
+    free = [a for a in long_axes if a not in indexed and shape[a] >= min(lanes, _FEWEST_LANES)]
+    if not free:
+        return row_major
+    best = max(free, key=lambda axis: (filled(axis), axis == long_axes[-1], -axis))
+    if best == long_axes[-1]:
+        return row_major
+    return (*(axis for axis in row_major if axis != best), best)
