@@ -7,7 +7,8 @@ import heapq
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from lowering.native.copies import Families, shared_buffers
+from lowering.native.copies import shared_buffers
+from lowering.native.families import Families
 from lowering.native.fusion import Step
 from lowering.native.program import Block, Value
 
@@ -114,7 +115,7 @@ class Buffers:
         may_work_in_results: bool,
         may_overwrite_arguments: bool,
     ) -> None:
-        self._families = Families()
+        self._families: Families[Value] = Families()
         self._moments = _Lifetimes(program, steps).moments
         self._arguments = {value: slot for slot, value in enumerate(program.parameters)}
         self._results = {value: slot for slot, value in enumerate(program.results)}

@@ -78,25 +78,3 @@ def shared_buffers(program: Block) -> Iterator[list[Value]]:
             yield from map(list, zip(op.inputs, body.parameters, body.results, op.outputs, strict=True))
         elif op.kind == "case":
             yield from map(list, zip(op.outputs, *(b.results for b in op.blocks), strict=True))
-
-
-class Families:
-    """Disjoint sets of values."""
-
-    def __init__(self) -> None:
-        self._parents: dict[Value, Value] = {}
-
-    def head(self, value: Value) -> Value:
-        path = []
-        while value in self._parents:
-            path.append(value)
-            value = self._parents[value]
-        self._parents.update(dict.fromkeys(path, value))
-        return value
-
-    def join(self, first: Value, *others: Value) -> None:
-        """The head of `first` stays the head."""
-        head = self.head(first)
-        for other in others:
-            if self.head(other) is not head:
-                self._parents[self.head(other)] = head

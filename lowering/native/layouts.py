@@ -10,7 +10,8 @@ import collections
 import math
 from collections.abc import Collection
 
-from lowering.native.copies import Families, copy_of, shared_buffers
+from lowering.native.copies import copy_of, shared_buffers
+from lowering.native.families import Families
 from lowering.native.program import Block, Op, Shape, Value, axes_used, viewed
 from lowering.native.shapes import row_major_strides
 
@@ -25,7 +26,7 @@ class Layouts:
 
     def __init__(self, program: Block, vector_bytes: int) -> None:
         self._vector_bytes = vector_bytes
-        self._families = Families()
+        self._families: Families[Value] = Families()
         self._fixed: dict[Value, Order] = {}
         self._indexed: dict[Value, set[int]] = collections.defaultdict(set)
         self._find_families(program)

@@ -1,0 +1,54 @@
+"""The StableHLO that calls a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from jax.extend.mlir import ir
+from jax.extend.mlir.dialects import stablehlo
+
+from lowering.native.runtime import TARGET, Kernel
+
+_TYPED_FFI = 4
+
+
+def call(
+    kernel: Kernel,
+    operands: Sequence[ir.Value],
+    result_types: Sequence[ir.Type],
+    in_xla: Callable[[], Sequence[ir.Value]],
+) -> Sequence[ir.Value]:
+    """Calls `kernel`. If it bails out, the operations that `in_xla` writes are run instead."""
+    integer, byte = ir.IntegerType.get_signless(32), ir.IntegerType.get_unsigned(8)
+    flag = [ir.RankedTensorType.get([], integer)] if kernel.interface.may_bail else []
+    types = [*result_types, *flag, ir.RankedTensorType.get([kernel.scratch_size], byte)]
+    aliases = [
+        stablehlo.OutputOperandAlias.get([result] if len(types) > 1 else [], argument, [])
+        for result, argument in kernel.interface.aliases
+    ]
+    *results, _ = stablehlo.CustomCallOp(
+        types,
+        operands,
+        call_target_name=ir.StringAttr.get(TARGET),
+        api_version=ir.IntegerAttr.get(integer, _TYPED_FFI),
+        backend_config=ir.DictAttr.get({"key": ir.StringAttr.get(kernel.key)}),
+        operand_layouts=_row_major([operand.type for operand in operands]),
+        result_layouts=_row_major(types),
+        output_operand_aliases=ir.ArrayAttr.get(aliases),
+    ).results
+    if not flag:
+        return results
+    *results, bailed = results
+    choice = stablehlo.CaseOp(result_types, index=bailed, num_branches=2)
+    with ir.InsertionPoint(choice.regions[0].blocks.append()):
+        stablehlo.return_(results)
+    with ir.InsertionPoint(choice.regions[1].blocks.append()):
+        stablehlo.return_(list(in_xla()))
+    return list(choice.results)
+
+
+def _row_major(types: Sequence[ir.Type]) -> ir.ArrayAttr:
+    orders = [np.arange(ir.RankedTensorType(kind).rank)[::-1].copy() for kind in types]
+    index = ir.IndexType.get()
+    return ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(order, type=index) for order in orders])

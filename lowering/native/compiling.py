@@ -1,0 +1,75 @@
+"""Compiles a StableHLO module to a loaded kernel, unless it is in memory or on disk already."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import hashlib
+import json
+from collections.abc import Callable
+from importlib import resources
+from typing import Protocol
+
+from jax.extend.mlir import ir
+
+from lowering.native import machine_code, runtime
+from lowering.native.kernel import Interface, Source, write_kernel
+from lowering.native.reading import read
+
+
+class Store(Protocol):
+    """Bytes by key, which outlive the process. It gives back only what is whole."""
+
+    def get(self, key: str) -> bytes | None: ...
+
+    def put(self, key: str, value: bytes) -> None: ...
+
+
+@functools.cache
+def _compiler_digest() -> bytes:
+    """Changes with anything but the program that decides the machine code."""
+    digest = hashlib.sha256(repr((machine_code.host(), machine_code.llvm_version())).encode())
+    for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name):
+        if file.is_file():
+            digest.update(file.read_bytes())
+    return digest.digest()
+
+
+class Draft:
+    """A kernel whose code is written, but is compiled only when a program needs it.
+
+    It changes `module`.
+
+    Raises:
+        UnsupportedError: If the module holds something that kernels do not cover.
+    """
+
+    def __init__(self, module: ir.Module, store: Store | None = None) -> None:
+        text = module.operation.get_asm(enable_debug_info=False)
+        self.key = hashlib.sha256(_compiler_digest() + text.encode()).hexdigest()
+        self._store = store
+        self._kernel = runtime.loaded(self.key)
+        self._object_file: Callable[[], bytes]
+        if self._kernel is not None:
+            self.interface = self._kernel.interface
+        elif store is not None and (entry := store.get(self.key)):
+            header, _, object_file = entry.partition(b"\n")
+            self.interface = Interface(**json.loads(header))
+            self._object_file = lambda: object_file
+        else:
+            source = write_kernel(read(module), machine_code.host().vector_bytes)
+            self.interface = source.interface
+            self._object_file = functools.partial(self._compile, source)
+
+    def _compile(self, source: Source) -> bytes:
+        object_file = machine_code.compile_text(source.text, machine_code.host())
+        if self._store is not None:
+            header = json.dumps(dataclasses.asdict(self.interface)).encode()
+            self._store.put(self.key, header + b"\n" + object_file)
+        return object_file
+
+    def kernel(self) -> runtime.Kernel:
+        if self._kernel is None:
+            self._kernel = runtime.load(self.key, self._object_file(), self.interface)
+            self._object_file = bytes  # lets go of the text
+        return self._kernel
