@@ -1,1 +1,8 @@
 """Compiles StableHLO to one native function, which XLA calls through its FFI."""
+
+from lowering.native.calling import call
+from lowering.native.compiling import Draft, Store
+from lowering.native.machine_code import why_unavailable
+from lowering.native.program import UnsupportedError
+
+__all__ = ["Draft", "Store", "UnsupportedError", "call", "why_unavailable"]

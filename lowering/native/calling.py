@@ -14,12 +14,10 @@ _TYPED_FFI = 4
 
 
 def call(
-    kernel: Kernel,
-    operands: Sequence[ir.Value],
-    result_types: Sequence[ir.Type],
-    in_xla: Callable[[], Sequence[ir.Value]],
+    kernel: Kernel, operands: Sequence[ir.Value], in_xla: Callable[[], Sequence[ir.Value]]
 ) -> Sequence[ir.Value]:
     """Calls `kernel`. If it bails out, the operations that `in_xla` writes are run instead."""
+    result_types = [ir.Type.parse(kind) for kind in kernel.interface.result_types]
     integer, byte = ir.IntegerType.get_signless(32), ir.IntegerType.get_unsigned(8)
     flag = [ir.RankedTensorType.get([], integer)] if kernel.interface.may_bail else []
     types = [*result_types, *flag, ir.RankedTensorType.get([kernel.scratch_size], byte)]

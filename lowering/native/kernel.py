@@ -10,6 +10,7 @@ from lowering.native import memory
 from lowering.native.buffers import aligned
 from lowering.native.llvm import POINTER, Function, Reg
 from lowering.native.module import ENTRY, Module, Plan, write_program
+from lowering.native.parsing import DTYPES
 from lowering.native.program import BOOL, BYTE, INT32, INT64, Block, Value
 from lowering.native.shapes import row_major_strides
 from lowering.native.tiling import Tiling, shrink_to_tile, work
@@ -29,12 +30,14 @@ class Interface:
 
     Attributes:
         buffer_count: The number of the program's arguments and results.
+        result_types: As MLIR spells them.
         tasks: How many calls make the results. They may run at once, each with its own scratch.
         aliases: Pairs of a result and the argument that must already be in its buffer.
         may_bail: Whether it has one more result, which is 1 if the others are not to be used.
     """
 
     buffer_count: int
+    result_types: list[str]
     scratch_size: int
     tasks: int
     aliases: list[tuple[int, int]]
@@ -85,8 +88,14 @@ def write_kernel(program: Block, vector_bytes: int, is_guarded: bool = False) ->
         scratch_size += aligned(8 * (len(moves) + 2))
     module.define(task.code, "void", TASK)
     aliases = sorted(plan.buffers.aliases.items())
-    interface = Interface(len(boundary), scratch_size, tasks, aliases, plan.may_bail, tiling is not None)
+    result_types = [_mlir_type(value) for value in boundary[argument_count:]]
+    interface = Interface(len(boundary), result_types, scratch_size, tasks, aliases, plan.may_bail, bool(tiling))
     return Source(module.text(), interface, [buffer.size for buffer in guarded])
+
+
+def _mlir_type(value: Value) -> str:
+    (element,) = [name for name, dtype in DTYPES.items() if dtype == value.dtype]
+    return f"tensor<{'x'.join([*map(str, value.shape), element])}>"
 
 
 def _strides_in_xla(value: Value) -> tuple[int, ...]:

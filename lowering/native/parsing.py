@@ -13,7 +13,7 @@ from jax.extend.mlir.dialects import stablehlo
 
 from lowering.native.program import Shape, UnsupportedError
 
-_DTYPES = {
+DTYPES = {
     "i1": np.dtype(np.bool_),
     "f32": np.dtype(np.float32),
     "f64": np.dtype(np.float64),
@@ -102,7 +102,7 @@ class Parser:
         if kind not in self._types:
             is_array = isinstance(kind, ir.RankedTensorType) and kind.has_static_shape
             element = str(kind.element_type if is_array else kind)
-            if not is_array or element not in _DTYPES:
+            if not is_array or element not in DTYPES:
                 raise UnsupportedError(f"a value of type {element}")
-            self._types[kind] = tuple(kind.shape), _DTYPES[element]
+            self._types[kind] = tuple(kind.shape), DTYPES[element]
         return self._types[kind]

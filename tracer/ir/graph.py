@@ -27,6 +27,7 @@ GRAPH_PARAMS: Mapping[str, tuple[str, ...]] = {
     "cond": ("branches",),
     "shard_map": ("jaxpr",),
     "tracer_derived": ("value",),
+    "tracer_native": ("jaxpr",),
 }
 _X64_TYPES = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
 

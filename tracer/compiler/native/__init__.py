@@ -1,0 +1,1 @@
+"""Finds the stretches of small operations in a graph, and makes each a native kernel."""
