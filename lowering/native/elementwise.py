@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from lowering.native import functions
-from lowering.native.functions import bits_of, from_c_library
+from lowering.native import functions, library
+from lowering.native.functions import bits_of
 from lowering.native.llvm import Function, Reg, type_suffix
 from lowering.native.program import BOOL, Block, Op, Value
 
@@ -40,7 +40,7 @@ def _divide(x: Reg, y: Reg) -> Reg:
 
 def _remainder(x: Reg, y: Reg) -> Reg:
     if x.dtype.kind == "f":
-        return from_c_library("fmod", x, y)
+        return library.on_each_lane("fmod", x, y)
     remainder = x.binary("srem" if x.dtype.kind == "i" else "urem", _safe_divisor(x, y))
     return y.compare("eq", 0).select(x, remainder)
 
@@ -124,21 +124,18 @@ _INTRINSICS = {
     "round_nearest_afz": "round",
     "fma": "fma",
 }
-_FROM_C_LIBRARY = {
-    "sine": "sin",
-    "cosine": "cos",
-    "tan": "tan",
-    "power": "pow",
-    "atan2": "atan2",
-    "cbrt": "cbrt",
-    "lgamma": "lgamma",
-}
+_FROM_C_LIBRARY = ("tan", "atan2", "cbrt", "lgamma")
 _INLINE_FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "exponential": functions.exp,
     "exponential_minus_one": functions.expm1,
     "log": functions.log,
     "log_plus_one": functions.log1p,
+    "exp2": functions.exp2,
+    "log2": functions.log2,
     "tanh": functions.tanh,
+    "sine": functions.sin,
+    "cosine": functions.cos,
+    "power": functions.power,
 }
 _ON_FLOATS: dict[str, Callable[..., Reg]] = {
     "rsqrt": lambda x: x.like(1.0) / x.intrinsic("sqrt"),
@@ -171,7 +168,7 @@ def apply(op: Op, operands: Sequence[Reg]) -> Reg:
     if kind in _INTRINSICS:
         return operands[0].intrinsic(_INTRINSICS[kind], *operands[1:])
     if kind in _FROM_C_LIBRARY:
-        return from_c_library(_FROM_C_LIBRARY[kind], *operands)
+        return library.on_each_lane(kind, *map(library.flushed, operands))
     return (_ON_ANY_TYPE.get(kind) or _ON_FLOATS[kind])(*operands)
 
 

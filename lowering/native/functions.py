@@ -12,10 +12,12 @@ from fractions import Fraction
 
 import numpy as np
 
+from lowering.native import library
 from lowering.native.llvm import Reg
-from lowering.native.program import FLOAT32, signed_like
+from lowering.native.program import FLOAT32, FLOAT64, signed_like
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254")
+_PI = Fraction("3.141592653589793238462643383279502884197169399375105820")
 
 
 def bits_of(x: Reg) -> Reg:
@@ -38,29 +40,48 @@ def _polynomial(x: Reg, coefficients: Sequence[float]) -> Reg:
     return halves[1] * x + halves[0]
 
 
-def _split_ln2(dtype: np.dtype) -> tuple[float, float]:
-    """ln 2 in two parts. The first is short enough that its product with an exponent is exact."""
-    scale = 2 ** (np.finfo(dtype).nmant // 2)
-    high = Fraction(round(_LN2 * scale), scale)
-    return float(high), float(_LN2 - high)
+def _in_parts(number: Fraction, bits: int, count: int) -> list[float]:
+    """Floats that sum to `number`. All but the last are short, so their multiples are exact."""
+    parts = []
+    for place in range(1, count):
+        scale = 2 ** (bits * place)
+        parts.append(Fraction(round(number * scale), scale))
+        number -= parts[-1]
+    return [float(part) for part in (*parts, number)]
+
+
+def _split_ln2(dtype: np.dtype) -> list[float]:
+    return _in_parts(_LN2, np.finfo(dtype).nmant // 2, 2)
+
+
+def _nearest_integer(x: Reg) -> tuple[Reg, Reg]:
+    """As an integer and as a float. Adding a large number rounds it into the low bits."""
+    rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
+    shifted = x + rounder
+    return bits_of(shifted) - bits_of(rounder), shifted - rounder
+
+
+def _expm1_near_zero(r: Reg) -> Reg:
+    terms = 7 if r.dtype == FLOAT32 else 13
+    return (r * r) * _polynomial(r, [1 / math.factorial(k) for k in range(2, terms + 1)]) + r
 
 
 def _reduce_by_ln2(x: Reg) -> tuple[Reg, Reg]:
     """The integer `n` and the number `t` for which `exp(x) = 2**n * (1 + t)`."""
-    # Adding this leaves the nearest integer in the low bits.
-    rounder = x.like(1.5 * 2.0 ** np.finfo(x.dtype).nmant)
-    shifted = x * (1 / math.log(2)) + rounder
-    n = shifted - rounder
+    n, whole = _nearest_integer(x * (1 / math.log(2)))
     high, low = _split_ln2(x.dtype)
-    r = (x - n * high) - n * low
-    terms = 7 if x.dtype == FLOAT32 else 13
-    series = _polynomial(r, [1 / math.factorial(k) for k in range(2, terms + 1)])
-    return bits_of(shifted) - bits_of(rounder), (r * r) * series + r
+    return n, _expm1_near_zero((x - whole * high) - whole * low)
 
 
 def _power_of_two(n: Reg, dtype: np.dtype) -> Reg:
     info = np.finfo(dtype)
     return ((n + (info.maxexp - 1)) << info.nmant).viewed_as(dtype)
+
+
+def _scaled(x: Reg, n: Reg) -> Reg:
+    """`x * 2**n`. Two factors reach past both ends of the range, so neither end needs a test."""
+    half = n >> 1
+    return x * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
 
 
 def _clamp(x: Reg, least: float, most: float) -> Reg:
@@ -72,9 +93,7 @@ def _clamp(x: Reg, least: float, most: float) -> Reg:
 def exp(x: Reg) -> Reg:
     limit = 1.25 * math.log(np.finfo(x.dtype).max)
     n, t = _reduce_by_ln2(_clamp(x, -limit, limit))
-    # Two factors reach past both ends of the range, so overflow and underflow need no test.
-    half = n >> 1
-    return (t + 1.0) * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
+    return _scaled(t + 1.0, n)
 
 
 def expm1(x: Reg) -> Reg:
@@ -89,7 +108,7 @@ def tanh(x: Reg) -> Reg:
     scale = _power_of_two(n, x.dtype)
     grown = scale * t + (scale - 1.0)
     result = (grown / (grown + 2.0)).intrinsic("copysign", x)
-    return _is_tiny(x).select(x, result)
+    return _is_tiny(x).select(x if x.dtype == FLOAT32 else library.flushed(x), result)
 
 
 def _is_tiny(x: Reg) -> Reg:
@@ -97,23 +116,31 @@ def _is_tiny(x: Reg) -> Reg:
     return x.intrinsic("fabs").compare("lt", np.finfo(x.dtype).eps / 4)
 
 
-def _log(x: Reg, correction: Reg | None) -> Reg:
-    info = np.finfo(x.dtype)
+def _split_logarithm(x: Reg) -> tuple[Reg, Reg, Reg]:
+    """`n`, `f` and a small rest, for which `log(x) = n * log(2) + f + rest`."""
+    mantissa_bits = np.finfo(x.dtype).nmant
     # x = 2**n * (1 + f), where 1 + f lies between the roots of a half and of two.
-    n = (bits_of(x) - bits_of(x.like(math.sqrt(0.5)))) >> info.nmant
-    f = (bits_of(x) - (n << info.nmant)).viewed_as(x.dtype) - 1.0
+    n = (bits_of(x) - bits_of(x.like(math.sqrt(0.5)))) >> mantissa_bits
+    f = (bits_of(x) - (n << mantissa_bits)).viewed_as(x.dtype) - 1.0
     # log(1 + f) = 2 atanh(s) = 2s + 2s³/3 + ..., and 2s = f - fs.
     s = f / (f + 2.0)
     square = s * s
     terms = 4 if x.dtype == FLOAT32 else 10
     series = square * _polynomial(square, [2 / (2 * k + 3) for k in range(terms)])
-    exponent = n.cast("sitofp", x.dtype)
-    high, low = _split_ln2(x.dtype)
-    small = exponent * low if correction is None else exponent * low + correction
-    result = exponent * high + (f + (s * (series - f) + small))
+    return n.cast("sitofp", x.dtype), f, s * (series - f)
+
+
+def _at_edges_of_log(x: Reg, result: Reg) -> Reg:
     result = x.compare("lt", math.inf).select(result, x)
     result = x.compare("eq", 0.0).select(-math.inf, result)
     return x.compare("lt", 0.0).select(math.nan, result)
+
+
+def _log(x: Reg, correction: Reg | None) -> Reg:
+    n, f, rest = _split_logarithm(x)
+    high, low = _split_ln2(x.dtype)
+    small = n * low if correction is None else n * low + correction
+    return _at_edges_of_log(x, n * high + (f + (rest + small)))
 
 
 def log(x: Reg) -> Reg:
@@ -123,21 +150,63 @@ def log(x: Reg) -> Reg:
 def log1p(x: Reg) -> Reg:
     whole = x + 1.0
     lost_in_rounding = x - (whole - 1.0)
-    return _is_tiny(x).select(x, _log(whole, lost_in_rounding / whole))
+    return _is_tiny(x).select(x - x * x, _log(whole, lost_in_rounding / whole))
 
 
-def from_c_library(name: str, *operands: Reg) -> Reg:
-    """Calls the C library's function on each lane."""
-    code, dtype = operands[0].code, operands[0].dtype
-    lanes = max(operand.lanes for operand in operands)
-    symbol = name + ("f" if dtype == FLOAT32 else "")
-    results = [
-        code.call(symbol, [operand.pick([lane]) for operand in operands], dtype)
-        for lane in range(lanes)
-    ]
-    if lanes == 1:
-        return results[0]
-    vector = code.undefined(dtype, lanes)
-    for lane, result in enumerate(results):
-        vector = vector.with_lane(lane, result)
-    return vector
+def exp2(x: Reg) -> Reg:
+    limit = 1.25 * np.finfo(x.dtype).maxexp
+    x = _clamp(x, -limit, limit)
+    n, whole = _nearest_integer(x)
+    return _scaled(_expm1_near_zero((x - whole) * math.log(2)) + 1.0, n)
+
+
+def log2(x: Reg) -> Reg:
+    n, f, rest = _split_logarithm(x)
+    return _at_edges_of_log(x, (f + rest) * (1 / math.log(2)) + n)
+
+
+def _sine(x: Reg, quarter_turns: int) -> Reg:
+    """The sine of `x` plus so many right angles, where `x` is not large."""
+    wide = x if x.dtype == FLOAT64 else x.cast("fpext", FLOAT64)
+    n, whole = _nearest_integer(wide * float(2 / _PI))
+    for part in _in_parts(_PI / 2, 32, 2 if x.dtype == FLOAT32 else 3):
+        wide = wide - whole * part
+    r = wide if x.dtype == FLOAT64 else wide.cast("fptrunc", FLOAT32)
+    square, terms = r * r, range(1, 6 if x.dtype == FLOAT32 else 9)
+    odd, even = (
+        _polynomial(square, [(-1) ** k / math.factorial(2 * k + extra) for k in terms])
+        for extra in (1, 0)
+    )
+    quadrant = n.resized(signed_like(x.dtype)) + quarter_turns
+    value = (quadrant & 1).compare("eq", 0).select(r * square * odd + r, square * even + 1.0)
+    return (quadrant & 2).compare("eq", 0).select(value, -value)
+
+
+def _is_far(x: Reg) -> Reg:
+    """Whether the multiple of a right angle that is taken from `x` would not be exact."""
+    return x.intrinsic("fabs").compare("gt", 2.0**20)
+
+
+def sin(x: Reg) -> Reg:
+    def usual(x: Reg) -> Reg:
+        return _is_tiny(x).select(x, _sine(x, 0))
+
+    return library.for_rare_lanes("sin", usual, _is_far, x)
+
+
+def cos(x: Reg) -> Reg:
+    return library.for_rare_lanes("cos", lambda x: _sine(x, 1), _is_far, x)
+
+
+def power(x: Reg, y: Reg) -> Reg:
+    x, y = library.flushed(x), library.flushed(y)
+    if x.dtype == FLOAT64:
+        return library.on_each_lane("pow", x, y)
+
+    def usual(x: Reg, y: Reg) -> Reg:
+        return exp(log(x.cast("fpext", FLOAT64)) * y.cast("fpext", FLOAT64)).cast("fptrunc", FLOAT32)
+
+    def is_rare(x: Reg, y: Reg) -> Reg:
+        return ~(x.compare("gt", 0.0) & (x + y.intrinsic("fabs")).compare("lt", math.inf))
+
+    return library.for_rare_lanes("pow", usual, is_rare, x, y)

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from lowering.native.arrays import Array, repeat
 from lowering.native.program import INT32, signed_like
 
@@ -96,6 +98,12 @@ def _reflected(a: Array, direction: Array, scale: Array, k: Array) -> Array:
     return (is_reached & ~scale.equals(0)).where(a - direction * (scale * projection), a)
 
 
+def _power_of_two_below(x: Array) -> Array:
+    dtype = x.value.dtype
+    bits = x.apply("bitcast", dtype=signed_like(dtype)) & (-1 << np.finfo(dtype).nmant)
+    return bits.apply("bitcast", dtype=dtype)
+
+
 def qr(matrix: Array) -> Sequence[Array]:
     """`geqrf`: R above the diagonal, the reflections' directions below it, and their scales."""
     *batch, rows, columns = matrix.value.shape
@@ -106,15 +114,15 @@ def qr(matrix: Array) -> Sequence[Array]:
         entries = a.at(_COLUMNS, k)
         head = entries.at(_ROWS, k)
         tail = (row > k).where(abs(entries), 0).fold("maximum", _ROWS)
-        # Dividing by the largest entry first keeps the squares in range.
-        largest = tail.apply("maximum", abs(head))
-        ratios = (row >= k).where(entries / largest, 0)
-        norm = largest * (ratios * ratios).fold("add", _ROWS).apply("sqrt")
+        # Dividing by the largest entry's power of two keeps the squares in range, and is exact.
+        unit = _power_of_two_below(tail.apply("maximum", abs(head)))
+        ratios = (row >= k).where(entries / unit, 0)
+        norm = unit * (ratios * ratios).fold("add", _ROWS).apply("sqrt")
         is_negative = head.apply("bitcast", dtype=signed_like(head.value.dtype)) < 0
         is_done = tail.equals(0)
         diagonal = is_done.where(head, is_negative.where(norm, -norm))
         scale = is_done.where(0, (diagonal - head) / diagonal)
-        below = is_done.where(entries, entries / (head - diagonal))
+        below = is_done.where(entries, entries * (1 / (head - diagonal)))
         reflected = _reflected(a, row.equals(k).where(1, below), scale, k)
         own = row.equals(k).where(diagonal, (row > k).where(below, entries))
         a = column.equals(k).where(own, (column > k).where(reflected, a))

@@ -86,9 +86,16 @@ class Reg:
         text = f"shufflevector {self}, {second}, <{len(lanes)} x i32> <{mask}>"
         return self.code.pure(text, self.dtype, len(lanes), self, second)
 
-    def with_lane(self, lane: int, scalar: Reg) -> Reg:
-        text = f"insertelement {self}, {scalar}, i32 {lane}"
-        return self.code.pure(text, self.dtype, self.lanes, self, scalar)
+    def lane(self, lane: Reg) -> Reg:
+        if self.lanes == 1:
+            return self
+        return self.code.pure(f"extractelement {self}, {lane}", self.dtype, 1, self, lane)
+
+    def with_lane(self, lane: Reg, scalar: Reg) -> Reg:
+        if self.lanes == 1:
+            return scalar
+        text = f"insertelement {self}, {scalar}, {lane}"
+        return self.code.pure(text, self.dtype, self.lanes, self, scalar, lane)
 
     def cast(self, instruction: str, dtype: np.dtype) -> Reg:
         text = f"{instruction} {self} to {type_name(dtype, self.lanes)}"
@@ -239,8 +246,8 @@ class Function:
         self._names += 1
         return f"{prefix}{self._names}"
 
-    def parameter(self, dtype: np.dtype = POINTER) -> Reg:
-        self.parameters.append(Reg(self, f"%p{len(self.parameters)}", dtype))
+    def parameter(self, dtype: np.dtype = POINTER, lanes: int = 1) -> Reg:
+        self.parameters.append(Reg(self, f"%p{len(self.parameters)}", dtype, lanes))
         return self.parameters[-1]
 
     def constant(self, number: Any, dtype: np.dtype) -> Reg:
@@ -327,6 +334,16 @@ class Function:
         for text in level.written:
             del self._written[text]
         self._levels[-1].lines += level.lines
+
+    @contextlib.contextmanager
+    def provided(self, condition: Reg) -> Iterator[None]:
+        inside, after = self.fresh("then"), self.fresh("after")
+        self.branch(condition, inside, after)
+        with self.scope():
+            self.label(inside)
+            yield
+            self.jump(after)
+        self.label(after)
 
     @contextlib.contextmanager
     def loop(self, trips: int, step: int = 1) -> Iterator[Reg]:

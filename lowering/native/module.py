@@ -142,6 +142,8 @@ class _Writer:
             elif step.op.kind == "bail":
                 self._code.jump("bailed")
                 self._code.label(self._code.fresh("unreached"))
+            elif not step.outputs[0].size:
+                continue  # an empty result
             elif step.is_inline:
                 self._inline(step)
             else:

@@ -11,7 +11,7 @@ from lowering.native.evaluation import Evaluator, Stored
 from lowering.native.fusion import sequential_axes
 from lowering.native.indices import Index, Position, Tile, index_of, lanes_of, sweep, tile_for
 from lowering.native.llvm import Function, Reg
-from lowering.native.program import AxisMap, Op, Shape, Value, uniform
+from lowering.native.program import INT32, AxisMap, Op, Shape, Value, uniform
 
 
 def lanes_for(code: Function, values: Sequence[Value]) -> int:
@@ -75,7 +75,7 @@ def assemble_in_register(evaluator: Evaluator, op: Op, strides: Sequence[int]) -
         elements = evaluator.at(piece, index)
         places = np.atleast_1d(index.through(placing).flat(strides).fixed)
         if result is not None and piece.size == 1 < size:
-            result = result.with_lane(int(places[0]), elements)
+            result = result.with_lane(evaluator.code.constant(places[0], INT32), elements)
             continue
         picks = np.full(size, -1)
         picks[places] = np.arange(piece.size)

@@ -24,7 +24,7 @@ def _needed(program: Block) -> tuple[set[Op], set[Value]]:
 
     ops: set[Op] = set()
     values: set[Value] = set()
-    waiting = [value for value in program.results if value.size]
+    waiting = list(program.results)
 
     def need(op: Op | None) -> None:
         while op is not None and op not in ops:

@@ -65,7 +65,7 @@ def shrink_to_tile(program: Block, lanes: int) -> Tiling | None:
         tile = _tile_size(program, batch_axes, batch, lanes)
         own = work(program, set(batch_axes))
         repeated_for_each_tile = work(program) - own
-        if batch >= 2 * lanes and repeated_for_each_tile <= 0.25 * own * tile / batch:
+        if batch >= 2 * lanes and repeated_for_each_tile < 0.25 * own * tile / batch:
             boundary = [batch_axes.get(x) for x in (*program.parameters, *program.results)]
             _shrink(program, batch_axes, tile)
             return Tiling(batch, tile, boundary)
@@ -75,7 +75,7 @@ def shrink_to_tile(program: Block, lanes: int) -> Tiling | None:
 def _tile_size(program: Block, batch_axes: dict[Value, int], batch: int, lanes: int) -> int:
     if any(op.kind == "while" and _ends_with_last_member(op) for op in program.walk()):
         return lanes
-    largest = max(value.size for value in batch_axes if value.kind != "view") // batch
+    largest = max((x.size for x in batch_axes if x.kind != "view"), default=0) // batch
     wanted = min(_ELEMENTS_PER_TILE // max(1, largest), _LONGEST_TILE, batch // 2)
     return max(1, wanted // lanes) * lanes
 

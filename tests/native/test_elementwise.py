@@ -75,14 +75,17 @@ def test_booleans_are_identical():
 def test_exact_float_operations_are_identical(dtype):
     assert_agree(named("add sub mul div max min eq ne lt le gt ge"), *pairs(dtype))
     functions = named("neg abs sign floor ceil round sqrt is_finite") | {"even": jnp.round}
-    assert_agree(functions | {"clamp": lambda x: lax.clamp(-1.0, x, 2.0)}, edges(dtype))
+    assert_agree(functions | {"clamp": lambda x: lax.clamp(dtype(-1), x, dtype(2))}, edges(dtype))
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
 def test_functions_agree_at_the_edges(dtype):
-    functions = "exp expm1 log log1p tanh logistic rsqrt cbrt sin cos tan exp2"
-    assert_agree(named(functions), edges(dtype), ulps=8)
-    assert_agree(named("pow atan2 rem nextafter"), *pairs(dtype), ulps=4)
+    assert_agree(named("exp expm1 log log1p tanh logistic rsqrt cos"), edges(dtype), ulps=8)
+    assert_agree(named("rem nextafter"), *pairs(dtype))
+    # Whether XLA flushes a denormal on its way to the C library differs between its versions.
+    x, y = (np.where(np.abs(each) < np.finfo(dtype).tiny, 0, each) for each in pairs(dtype))
+    assert_agree(named("cbrt sin tan exp2") | {"log2": jnp.log2}, x, ulps=8)
+    assert_agree(named("pow atan2"), x, y, ulps=4)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -67,15 +67,23 @@ AWKWARD = {
 }
 
 
-@pytest.mark.parametrize("name", ["cholesky", "lu", "qr", "solve", "det"])
-def test_singular_and_indefinite_matrices(name):
-    def solve(a):
-        return jnp.linalg.solve(a, jnp.arange(1.0, 4))
+def solve_where_finite(a):
+    """Whether a zero pivot gives an infinity or a NaN turns on the last bit of a residual."""
+    x = jnp.linalg.solve(a, jnp.arange(1.0, 4))
+    return jnp.where(jnp.isfinite(x), x, jnp.nan)
 
-    def det(a):
-        return jnp.linalg.slogdet(a)
 
-    fn = {"solve": solve, "det": det}.get(name) or getattr(lax.linalg, name)
+def qr_multiplied_out(a):
+    """Past the rank of the matrix, any orthogonal columns will do."""
+    q, r = jnp.linalg.qr(a)
+    return q @ r, q.T @ q, q[:, 0], r[0]
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lax.linalg.cholesky, lax.linalg.lu, jnp.linalg.slogdet, solve_where_finite, qr_multiplied_out],
+)
+def test_singular_and_indefinite_matrices(fn):
     ours, theirs = natively(fn, np.eye(3, dtype=np.float32)), jax.jit(fn)
     for matrix in map(np.float32, AWKWARD.values()):
         assert_close(ours(matrix), theirs(matrix), ulps=16)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from jax import lax
 
-from tests.native.support import assert_like_xla
+from tests.native.support import assert_close, assert_like_xla, between_guards
 
 # In registers; with a batch in the lanes; in rows that no vector divides; cut into tiles.
 SHAPES = [(2, 3, 4), (17, 3, 2), (3, 5, 37), (70, 2, 3)]
@@ -203,4 +203,7 @@ def test_a_long_body_is_cut_into_functions():
 
         return lax.fori_loop(0, 9, step, (x, y))
 
-    assert_like_xla(fn, numbers(4, np.int32), numbers(4, np.int32, 1))
+    args = numbers(4, np.int32), numbers(4, np.int32, 1)
+    with jax.disable_jit():  # XLA fuses this into work that grows exponentially
+        expected = fn(*args)
+    assert_close(between_guards(fn, *args), expected)
