@@ -1,5 +1,6 @@
 """Small programs and comparisons that several test files share."""
 
+import math
 import os
 import subprocess
 import sys
@@ -24,9 +25,13 @@ def seeds(count):
     return range(count * EFFORT)
 
 
-def fire_wherever_legal(patch, **constants):
-    """Have every rule fire whatever it costs, so that small arrays can test it."""
-    machine = replace(CPU, ignores_costs=True, tokens_per_chunk=4, **constants)
+def fire_wherever_legal(patch, native=False, **constants):
+    """Have every rule fire whatever it costs, so that small arrays can test it.
+
+    Native kernels would then swallow every program, so they are left out unless `native` is set.
+    """
+    limits = {} if native else {"least_native_share": math.inf}
+    machine = replace(CPU, ignores_costs=True, tokens_per_chunk=4, **limits, **constants)
     patch.setitem(MACHINES, "cpu", machine)
 
 

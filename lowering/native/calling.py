@@ -18,6 +18,7 @@ def call(
 ) -> Sequence[ir.Value]:
     """Calls `kernel`. If it bails out, the operations that `in_xla` writes are run instead."""
     result_types = [ir.Type.parse(kind) for kind in kernel.interface.result_types]
+    assert len(operands) + len(result_types) == kernel.interface.buffer_count
     integer, byte = ir.IntegerType.get_signless(32), ir.IntegerType.get_unsigned(8)
     flag = [ir.RankedTensorType.get([], integer)] if kernel.interface.may_bail else []
     types = [*result_types, *flag, ir.RankedTensorType.get([kernel.scratch_size], byte)]

@@ -25,6 +25,14 @@ class Store(Protocol):
     def put(self, key: str, value: bytes) -> None: ...
 
 
+_store: Store | None = None
+
+
+def keep_kernels_in(store: Store) -> None:
+    global _store
+    _store = store
+
+
 @functools.cache
 def _compiler_digest() -> bytes:
     """Changes with anything but the program that decides the machine code."""
@@ -44,15 +52,14 @@ class Draft:
         UnsupportedError: If the module holds something that kernels do not cover.
     """
 
-    def __init__(self, module: ir.Module, store: Store | None = None) -> None:
+    def __init__(self, module: ir.Module) -> None:
         text = module.operation.get_asm(enable_debug_info=False)
         self.key = hashlib.sha256(_compiler_digest() + text.encode()).hexdigest()
-        self._store = store
         self._kernel = runtime.loaded(self.key)
         self._object_file: Callable[[], bytes]
         if self._kernel is not None:
             self.interface = self._kernel.interface
-        elif store is not None and (entry := store.get(self.key)):
+        elif _store is not None and (entry := _store.get(self.key)):
             header, _, object_file = entry.partition(b"\n")
             self.interface = Interface(**json.loads(header))
             self._object_file = lambda: object_file
@@ -63,9 +70,9 @@ class Draft:
 
     def _compile(self, source: Source) -> bytes:
         object_file = machine_code.compile_text(source.text, machine_code.host())
-        if self._store is not None:
+        if _store is not None:
             header = json.dumps(dataclasses.asdict(self.interface)).encode()
-            self._store.put(self.key, header + b"\n" + object_file)
+            _store.put(self.key, header + b"\n" + object_file)
         return object_file
 
     def kernel(self) -> runtime.Kernel:

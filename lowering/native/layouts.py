@@ -18,7 +18,8 @@ from lowering.native.shapes import row_major_strides
 Order = tuple[int, ...]
 
 _FEWEST_LANES = 8
-_REREADS_WORTH_PACKING = 8
+_MOST_REARRANGED = 1 << 16
+"""A larger array is only read or updated in parts, which would not repay moving it all."""
 
 
 class Layouts:
@@ -104,7 +105,7 @@ def _preferred(shape: Shape, indexed: Collection[int], lanes: int) -> Order:
         return min(shape[axis] / (lanes * math.ceil(shape[axis] / lanes)) + 0.2, 1)
 
     free = [a for a in long_axes if a not in indexed and shape[a] >= min(lanes, _FEWEST_LANES)]
-    if not free:
+    if not free or math.prod(shape) > _MOST_REARRANGED:
         return row_major
     best = max(free, key=lambda axis: (filled(axis), axis == long_axes[-1], -axis))
     if best == long_axes[-1]:

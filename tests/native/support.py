@@ -10,13 +10,14 @@ from lowering.native import Draft, machine_code
 from lowering.native.kernel import TASK, write_kernel
 from lowering.native.reading import read
 from tracer.compiler.native.primitive import native_p
+from tracer.ir import compat
 
 _LIBC = ctypes.CDLL(None)
 _CANARY = 0xA5
 
 
 def stablehlo(fn, *args):
-    return jax.jit(fn, keep_unused=True).lower(*args).compiler_ir()
+    return compat.self_contained_module(jax.jit(fn, keep_unused=True).trace(*args))
 
 
 def natively(fn, *args):

@@ -8,10 +8,13 @@ from typing import get_args
 
 from sharding import SpmdConfig
 from tracer.compiler import partitioning
+from tracer.compiler.native.regions import native_kernel
 from tracer.rewrites.policy import Policy
 from tracer.rewrites.rule import Rule
 from tracer.rewrites.target import Numerics
 from tracer.rules import RULES
+
+BUILT_IN = (*RULES, native_kernel)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +27,7 @@ class Options(Policy):
 
     @property
     def rules(self) -> tuple[Rule, ...]:
-        return (*self.extra, *RULES)
+        return (*self.extra, *BUILT_IN)
 
     @staticmethod
     def parse(
@@ -47,7 +50,7 @@ class Options(Policy):
                 raise TypeError(
                     f"extra_rewrites takes rules made by @tracer.rewrite(pattern), not {rule!r}."
                 )
-        known = Counter(rule.name for rule in RULES + rules)
+        known = Counter(rule.name for rule in BUILT_IN + rules)
         known[partitioning.NAME] += 1
         for name, count in known.items():
             if count > 1:

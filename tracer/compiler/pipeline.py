@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from tracer.compiler.native.regions import native_kernel, run_natively
 from tracer.compiler.options import Options
 from tracer.compiler.partitioning import partition
 from tracer.ir.checker import check_pass
@@ -44,6 +45,7 @@ def stages(options: Options) -> list[Stage]:
         Stage("rewrite", rewrite_graph, (*options.extra, *REWRITES)),
         Stage("partition", partition, ()),
         Stage("lower", lower, LOWERINGS),
+        Stage("native", run_natively, (native_kernel,)),
     ]
 
 

@@ -37,6 +37,9 @@ IN_PLACE_OPTIONS: Mapping[str, Any] = (
 # From 0.12 XLA:CPU has a fast kernel for large batches of tiny matrices.
 BATCHES_TINY_PRODUCTS = jax.__version_info__ >= (0, 12)
 
+# From 0.12 XLA:CPU compiles a small scan as one kernel, however long its sequences are.
+FUSES_SMALL_SCANS = jax.__version_info__ >= (0, 12)
+
 # Before 0.11 XLA:CPU widens a whole bfloat16 array to scatter into it, but leaves integers alone.
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 
@@ -290,6 +293,12 @@ def lower_in_place(context: Any, closed: core.ClosedJaxpr, args: Sequence[Any]) 
         outer_traceback=context.traceback,
     )
     return results
+
+
+def self_contained_module(traced: Any) -> Any:
+    """The StableHLO for CPU of a traced function. From 0.12 constants would become arguments."""
+    parameters = mlir.LoweringParameters(hoist_constants_as_args=False)
+    return traced.lower(lowering_platforms=("cpu",), _private_parameters=parameters).compiler_ir()
 
 
 def is_softmax(debug_info: core.DebugInfo) -> bool:

@@ -16,7 +16,8 @@ _CALLS = CUSTOM_CALLS | {"call", "closed_call", "eval_jaxpr"}
 
 
 def is_sealed(node: Node) -> bool:
-    return node.op == "jit" and str(node.params["name"]).endswith(SEALED)
+    is_compiled = node.op == "jit" and str(node.params["name"]).endswith(SEALED)
+    return is_compiled or node.op == "tracer_native"
 
 
 def is_call(node: Node) -> bool:

@@ -26,6 +26,11 @@ def to_jaxpr(graph: Graph) -> core.ClosedJaxpr:
     return _write(graph, {}, nested=False)
 
 
+def to_jaxpr_without_constants(graph: Graph) -> core.ClosedJaxpr:
+    """As a loop's body is written: each array constant is the result of an operation."""
+    return _write(graph, {}, nested=True)
+
+
 def as_function(graph: Graph) -> Callable[..., list[Any]]:
     """Replay: a function that binds the graph's primitives, under whatever trace is current."""
     return core.jaxpr_as_fun(to_jaxpr(graph))

@@ -1,4 +1,4 @@
-"""What outlives a process: XLA's executables, and the autotuner's decisions."""
+"""What outlives a process: XLA's executables, native kernels, and the autotuner's decisions."""
 
 import functools
 import hashlib
@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 
+from lowering.native import keep_kernels_in
 from tracer.ir import compat
 from tracer.jit import eviction
 from tracer.jit.files import write_atomically
@@ -18,7 +19,7 @@ from tracer.jit.prefetching import Prefetcher
 
 DEFAULT_MAX_SIZE = 4 * 2**30
 _NO_LIMIT = -1
-_FOLDERS = ("executables", "tuning")
+_FOLDERS = ("executables", "kernels", "tuning")
 # Whoever names a directory of their own for the cache must lose none of their files to eviction.
 _ENTRY_NAME = re.compile(r"(.*-)?[0-9a-f]{64}(\.json)?")
 
@@ -53,6 +54,7 @@ def enable_cache(
     except OSError as error:
         raise OSError(error.errno, f"Cannot keep a cache in {root}: {error.strerror}") from None
     compat.keep_executables_in(store)
+    keep_kernels_in(_Kernels(root / "kernels"))
     _chosen, _max_size, _prefetcher = root, max_size, None
     with suppress(compat.MissingInternalError):  # warm starts are then only slower
         prefetcher = Prefetcher(store)
@@ -147,6 +149,12 @@ class _Executables:
 
     def _file(self, key: str) -> Path:
         return self._path / key[-200:]  # a key starts with the function's name, of any length
+
+
+class _Kernels(_Executables):
+    def put(self, key: str, value: bytes) -> None:
+        with suppress(OSError):  # a cache that is read-only or full must not stop a program
+            super().put(key, value)
 
 
 def _checksum(key: str, value: bytes) -> bytes:

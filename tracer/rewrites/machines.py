@@ -103,6 +103,21 @@ class Machine:
     least_unrolled_width: int = 17
     least_reordered_width: int = 32  # with fewer channels, XLA's scalar loop is as fast
 
+    # Native kernels. Beyond these sizes XLA shares an operation among threads, or has a better way.
+    most_native_elements: int = 2**16
+    most_native_products: int = 2**22
+    longest_native_matrix_side: int = 32  # of a matrix that is factorised
+    most_native_constant: int = 2**20  # elements; inside a loop it becomes part of the code
+    least_native_batch: int = 64  # that is cut into tiles, so that its arrays count as small
+    least_native_share: float = 0.03  # of a program's time, that a kernel must save
+    dispatch: float = 256  # for XLA to start one of its kernels
+    library_call: float = 2048
+    batched_product: float = 256  # for each matrix
+    native_step: float = 12
+    native_element: float = 0.25  # of one operation on an array that lies in the cache
+    assumed_trips: int = 64  # of a `while_loop`
+    most_elements_in_xla_loop: int = 256  # that a body may touch, if XLA is to compile it whole
+
 
 CPU = Machine()
 # Nothing is measured on an accelerator, so each borrows the CPU's figures and is trusted less.

@@ -12,21 +12,21 @@ from jax.interpreters import mlir
 from lowering.native import Draft, call
 from tracer.ir import compat
 from tracer.ir.graph import Graph, Node, Value
-from tracer.ir.jaxprs import to_jaxpr
+from tracer.ir.jaxprs import to_jaxpr_without_constants
 
 native_p = core.Primitive("tracer_native")
 native_p.multiple_results = True
 
 
-def native_node(body: Graph, draft: Draft, inputs: Sequence[Value], outputs: Sequence[Value], like: Node) -> Node:
+def native_node(body: Graph, draft: Draft, operands: Sequence[Value], like: Node) -> Node:
     effects = frozenset().union(*(node.effects for node in body.nodes))
     params = {"jaxpr": body, "draft": draft}
-    return Node(native_p, tuple(inputs), tuple(outputs), params, effects, like.source, like.context)
+    return Node(native_p, tuple(operands), body.outputs, params, effects, like.source, like.context)
 
 
 def stablehlo_of(body: Graph) -> ir.Module:
     """`body` as a program of its own for one CPU, whatever mesh or shard_map it lies in."""
-    jaxpr = to_jaxpr(body)
+    jaxpr = to_jaxpr_without_constants(body)
 
     def region(*args: Any) -> Any:
         return _alone_p.bind(*args, jaxpr=jaxpr)
@@ -36,8 +36,7 @@ def stablehlo_of(body: Graph) -> ir.Module:
         jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
     ):
         types = [_plain(value.type) for value in body.inputs]
-        traced = compat.jit(region, keep_unused=True).trace(*types)
-        return traced.lower(lowering_platforms=("cpu",)).compiler_ir()
+        return compat.self_contained_module(compat.jit(region, keep_unused=True).trace(*types))
 
 
 def _plain(aval: Any) -> Any:

@@ -1,0 +1,226 @@
+"""What an operation costs under XLA and in a kernel, and whether a kernel should take it at all."""
+
+import math
+from dataclasses import dataclass
+
+import jax
+import numpy as np
+
+from tracer.ir import compat, ops
+from tracer.ir.graph import Constant, Graph, Node, Value
+from tracer.ir.inlining import is_call, is_sealed
+from tracer.ir.printer import format_type
+from tracer.rewrites.machines import Machine
+
+FACTORISATIONS = frozenset({"cholesky", "lu", "qr", "geqrf", "householder_product"})
+_MATRIX_ROUTINES = FACTORISATIONS | {"triangular_solve"}
+_CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print"})
+_LEFT_TO_XLA = frozenset(
+    {"conv_general_dilated", "fft", "eig", "eigh", "svd", "schur", "select_and_scatter_add"}
+    | {"shard_map", "pallas_call", "ffi_call", "device_put", "sharding_constraint", "reshard"}
+    | {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_to_all", "ppermute"}
+    | {"axis_index", "reduce_scatter", "layout_constraint"}
+)
+_FREE = ops.RESHAPES | ops.COPIES | {"stop_gradient", "name", "random_wrap", "random_unwrap"}
+_FUSED_BY_XLA = ops.ELEMENTWISE | ops.CUTS | ops.JOINS | {"transpose", "iota", "rev", "pad"}
+_READS_A_PART = ops.PICKS | ops.CUTS
+_RANDOM = frozenset({"random_bits", "random_split", "random_fold_in", "threefry2x32"})
+_ELEMENT_TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))
+_LANES = 16
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Times, in the machine's units. `obstacle` names what keeps the work out of a kernel."""
+
+    in_xla: float = 0
+    native: float = 0
+    obstacle: str | None = None
+
+    def __add__(self, other: "Cost") -> "Cost":
+        obstacle = self.obstacle or other.obstacle
+        return Cost(self.in_xla + other.in_xla, self.native + other.native, obstacle)
+
+    def __mul__(self, times: float) -> "Cost":
+        return Cost(self.in_xla * times, self.native * times, self.obstacle)
+
+
+def trips(node: Node, machine: Machine) -> float:
+    """How often `node` runs each of its graphs."""
+    if node.op == "scan":
+        length = ops.Scan(node).length
+        return length if isinstance(length, int) else 1
+    if node.op == "cond":
+        return 1 / len(node.graphs())
+    return machine.assumed_trips if node.op == "while" else 1
+
+
+class Estimator:
+    """Costs for one machine.
+
+    Args:
+      batch: the length of an axis along which a kernel would be cut into tiles, if it would be.
+        What counts as small is then a tile of each array.
+      refused: operations that were found not to translate, with the reason.
+    """
+
+    def __init__(self, machine: Machine, batch: int | None, refused: dict[Node, str]) -> None:
+        self._machine, self._batch, self._refused = machine, batch, refused
+        self._graphs: dict[tuple[Graph, bool], Cost] = {}
+        self._nodes: dict[tuple[Node, bool], Cost] = {}
+
+    def of_graph(self, graph: Graph, is_rare: bool = False) -> Cost:
+        """`is_rare` says that it lies in a branch that may well never be taken."""
+        if (graph, is_rare) not in self._graphs:
+            costs = (self.of_node(node, graph, is_rare) for node in graph.nodes)
+            self._graphs[graph, is_rare] = sum(costs, Cost())
+        return self._graphs[graph, is_rare]
+
+    def of_node(self, node: Node, graph: Graph, is_rare: bool = False) -> Cost:
+        if (node, is_rare) not in self._nodes:
+            obstacle = self._obstacle(node, is_rare)
+            cost = Cost()
+            if node.graphs():
+                cost = self._of_bodies(node, graph, is_rare)
+            elif all(value.is_static for value in node.inputs + node.outputs):
+                cost = self._of_operation(node)
+            self._nodes[node, is_rare] = Cost(obstacle=obstacle) + cost
+        return self._nodes[node, is_rare]
+
+    def is_large(self, value: Value) -> bool:
+        return not value.is_static or self._in_tile(value.size, value) > self._most_elements
+
+    @property
+    def _most_elements(self) -> float:
+        return self._machine.most_native_elements
+
+    def _in_tile(self, amount: float, value: Value) -> float:
+        return amount * _LANES / self._batch if self._batch and self._batch in value.shape else amount
+
+    def _obstacle(self, node: Node, is_rare: bool) -> str | None:
+        if node in self._refused:
+            return self._refused[node]
+        if node.op in _CALLBACKS:
+            return None if is_rare else f"{node.op}, which may be called on every step"
+        if node.op in _LEFT_TO_XLA or (node.op == "jit" and not is_call(node)):
+            return "a function with options of its own" if node.op == "jit" else node.op
+        if is_sealed(node) or (node.effects and not node.graphs()):
+            return node.op
+        for value in node.inputs + node.outputs:
+            if not _is_covered(value):
+                return f"{node.op} on {format_type(value)}"
+            if isinstance(value, Constant) and value.size > self._machine.most_native_constant:
+                return f"a constant {format_type(value)}"
+        return None
+
+    def _of_bodies(self, node: Node, graph: Graph, is_rare: bool) -> Cost:
+        machine = self._machine
+        is_rare = is_rare or (node.op == "cond" and _may_be_rare(node, graph))
+        once = sum((self.of_graph(body, is_rare) for body in node.graphs()), Cost())
+        if node.op not in ops.CONTROL_FLOW:
+            return once
+        moved = len(node.outputs) + (len(node.inputs) if node.op == "scan" else 0) / 4
+        once += Cost(machine.dispatch * (2 + moved / 2), machine.native_step * moved / 4)
+        if node.op != "cond" and _is_one_kernel_in_xla(node, machine):
+            once = Cost(once.native, once.native, once.obstacle)
+        if node.op == "while" and self._batch_of_loop(node) > 2 * _LANES:
+            # Each tile stops by itself, where XLA runs them all until the last has stopped.
+            once = Cost(once.in_xla * 2, once.native, once.obstacle)
+        return once * trips(node, machine)
+
+    @staticmethod
+    def _batch_of_loop(node: Node) -> int:
+        (goes_on,) = node.params["cond_jaxpr"].outputs
+        return goes_on.size if goes_on.is_static else 1
+
+    def _of_operation(self, node: Node) -> Cost:
+        machine, op = self._machine, node.op
+        if op in _CALLBACKS or not node.outputs:
+            return Cost()
+        touched = node.inputs + node.outputs
+        if op in _READS_A_PART:
+            touched = node.outputs
+        elif op == "dynamic_update_slice" or op.startswith("scatter"):
+            touched = node.inputs[1:]
+        largest = max(touched, key=lambda value: value.size)
+        is_large = any(map(self.is_large, touched))
+        if op in _FREE:
+            cost = Cost()
+        elif op == "dot_general":
+            products = ops.Dot(node).depth * node.outputs[0].size
+            # A large operand that is read once, such as a matrix of weights, is no loss.
+            is_large = self._in_tile(products, node.outputs[0]) > machine.most_native_products
+            cost = self._of_product(node, products)
+        elif op in _MATRIX_ROUTINES:
+            is_large |= max(node.inputs[0].shape[-2:]) > machine.longest_native_matrix_side
+            cost = self._of_matrices(node)
+        else:
+            cost = self._of_elements(node, largest.size)
+        if not is_large and self._mixes_batch(node):
+            return cost + Cost(obstacle=f"{op} along the batch")
+        return cost + Cost(obstacle=f"{op} on {format_type(largest)}" if is_large else None)
+
+    def _mixes_batch(self, node: Node) -> bool:
+        if not any(self._batch in value.shape for value in node.inputs):
+            return False
+        return not all(self._batch in value.shape for value in node.outputs)
+
+    def _of_product(self, node: Node, products: int) -> Cost:
+        machine = self._machine
+        arithmetic = products / machine.products_per_element
+        arithmetic += sum(value.size for value in node.inputs) * machine.native_element
+        (left, _), (batch_axes, _) = node.inputs, node.params["dimension_numbers"][1]
+        calls = math.prod(left.shape[axis] for axis in batch_axes)
+        each = 0 if compat.BATCHES_TINY_PRODUCTS else machine.batched_product
+        in_xla = machine.library_call + calls * each + arithmetic
+        return Cost(in_xla, machine.native_step + arithmetic)
+
+    def _of_matrices(self, node: Node) -> Cost:
+        machine, matrices = self._machine, node.inputs[0]
+        arithmetic = node.inputs[-1].size * min(matrices.shape[-2:]) * machine.native_element
+        calls = math.prod(matrices.shape[:-2])
+        in_xla = machine.library_call * (1 + calls / 2) + arithmetic / 2
+        return Cost(in_xla, machine.native_step * matrices.shape[-1] * 4 + arithmetic)
+
+    def _of_elements(self, node: Node, elements: int) -> Cost:
+        machine, op = self._machine, node.op
+        kernels, each = (1 / 4 if op in _FUSED_BY_XLA else 1), machine.native_element
+        if op in _RANDOM:
+            kernels, each = 8, 16 * each
+        elif op in ("sort", "top_k"):
+            each *= 16 * math.log2(max(2, *node.inputs[0].shape))
+        elif op == "gather" or op.startswith("scatter"):
+            each *= machine.gathered_element
+        work = elements * each
+        return Cost(kernels * machine.dispatch + work, machine.native_step + work)
+
+
+def _is_covered(value: Value) -> bool:
+    if not value.is_static:
+        return False
+    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return is_key or value.dtype in _ELEMENT_TYPES
+
+
+def _may_be_rare(cond: Node, graph: Graph) -> bool:
+    """A callback that is chosen by counting, as a progress bar's is, will surely be called."""
+    if not cond.effects:
+        return True
+    floats = [x for node in graph.nodes for x in node.inputs if x.is_inexact or x.dtype == bool]
+    sources = [x for x in floats if x.is_inexact or x in graph.inputs]
+    return cond.inputs[0] in graph.reached_from(sources)
+
+
+def _is_one_kernel_in_xla(loop: Node, machine: Machine) -> bool:
+    """XLA:CPU compiles a loop as a whole if its body is plain and touches very few bytes."""
+    touched = 0
+    if loop.op == "scan" and not compat.FUSES_SMALL_SCANS:
+        touched = sum(value.size for value in loop.inputs + loop.outputs if value.is_static)
+    for node in (node for body in loop.graphs() for each in body.walk() for node in each.nodes):
+        values = [value for value in node.inputs + node.outputs if value.is_static]
+        if node.op in _MATRIX_ROUTINES or node.op.startswith(("scatter", "sort")) or node.effects:
+            return False
+        touched += 0 if node.op in _FREE or node.graphs() else sum(x.size for x in values)
+        if touched > machine.most_elements_in_xla_loop:
+            return False
+    return True

@@ -1,0 +1,213 @@
+"""Chooses what runs as native kernels: whole loops where it can, and else stretches within them."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+from lowering.native import Draft, UnsupportedError, why_unavailable
+from tracer.compiler.native.estimates import FACTORISATIONS, Cost, Estimator, trips
+from tracer.compiler.native.grouping import extract, groups, shared_nodes
+from tracer.compiler.native.primitive import native_node, stablehlo_of
+from tracer.ir import ops
+from tracer.ir.cleanup import remove_dead_code
+from tracer.ir.graph import Constant, Graph, Node, Value
+from tracer.ir.inlining import is_sealed
+from tracer.rewrites.costs import Estimate, Gain, Objection, Verdict, Work
+from tracer.rewrites.driver import Swept
+from tracer.rewrites.policy import Decision, Policy
+from tracer.rewrites.rule import CPU_ONLY, Rule
+from tracer.rewrites.scope import Scope
+from tracer.rewrites.site import Site
+
+_SURELY_COVERED = ops.SINGLE_INSTRUCTIONS | ops.REARRANGEMENTS | ops.PICKS | ops.REDUCTIONS
+
+
+def run_natively(graph: Graph, scope: Scope, rules: Sequence[Rule], policy: Policy) -> Swept:
+    """Runs a loop, or a stretch, of small operations as one kernel of machine code.
+
+    XLA:CPU starts each operation by itself, and calls a library even for a tiny product or solve.
+    A kernel keeps small values in registers, and puts a batch in the vector lanes.
+    """
+    is_off = native_kernel.name in policy.disabled and not policy.reports_disabled
+    if is_off or scope.target.platform != "cpu" or native_kernel not in rules:
+        return graph, []
+    refused: dict[Node, str] = {}
+    while True:
+        try:
+            chooser = _Chooser(graph, scope, policy, refused)
+            return chooser.choose(graph, scope, 1), chooser.decisions
+        except _Refusals as found:
+            refused.update(found.reasons)
+
+
+# It has a stage of its own, so the driver never matches or builds it.
+native_kernel = Rule(
+    "native_kernel", run_natively, None, lambda _: (), lambda *_: None, platforms=CPU_ONLY
+)
+
+
+@dataclass
+class _Refusals(Exception):
+    """Operations that turned out not to translate. The choice starts again without them."""
+
+    reasons: dict[Node, str] = field(default_factory=dict)
+
+
+class _Chooser:
+    def __init__(self, graph: Graph, scope: Scope, policy: Policy, refused: dict[Node, str]) -> None:
+        self.decisions: list[Decision] = []
+        self._policy, self._refused, self._machine = policy, refused, scope.target.machine
+        self._estimator = Estimator(self._machine, None, refused)
+        whole = self._estimator.of_graph(graph).in_xla
+        self._least_saving = whole * self._machine.least_native_share
+        self._chosen: dict[tuple[Graph, Scope], Graph] = {}
+        self._calls = Counter(x for each in graph.walk() for n in each.nodes for x in n.graphs())
+
+    def choose(self, graph: Graph, scope: Scope, runs: float) -> Graph:
+        """`graph` with its regions. It is run `runs` times in one call of the program."""
+        if (graph, scope) not in self._chosen:
+            runs *= max(1, self._calls[graph])
+            result = graph
+            if self._is_worth_a_look(self._estimator.of_graph(graph).in_xla * runs):
+                for batch in self._batches(graph):
+                    estimator = Estimator(self._machine, batch, self._refused)
+                    result = self._with_regions(result, scope, runs, estimator, batch)
+                result = self._with_regions(result, scope, runs, self._estimator, None)
+                result = self._within_the_rest(result, scope, runs)
+            self._chosen[graph, scope] = result
+        return self._chosen[graph, scope]
+
+    def _is_worth_a_look(self, saving: float) -> bool:
+        if self._machine.ignores_costs:
+            return self._machine.least_native_share < math.inf
+        return saving >= max(self._least_saving, self._machine.least_saving)
+
+    def _batches(self, graph: Graph) -> list[int]:
+        """The lengths of large batches of what XLA does one member at a time."""
+        lengths = set()
+        for node in (node for each in graph.walk() for node in each.nodes):
+            batch: Sequence[int] = ()
+            if node.op in FACTORISATIONS or node.op == "triangular_solve":
+                batch = node.inputs[0].shape[:-2]
+            elif node.op == "while":
+                batch = node.params["cond_jaxpr"].outputs[0].shape
+            elif node.op == "dot_general":
+                batch = node.outputs[0].shape[: len(node.params["dimension_numbers"][1][0])]
+            elif node.op == "random_gamma":
+                batch = node.outputs[0].shape
+            if batch and all(x.is_static for x in node.outputs) and self._has_large(node):
+                lengths.add(max(batch))
+        return [length for length in sorted(lengths) if length >= self._machine.least_native_batch]
+
+    def _has_large(self, node: Node) -> bool:
+        return any(map(self._estimator.is_large, node.inputs + node.outputs))
+
+    def _with_regions(
+        self, graph: Graph, scope: Scope, runs: float, estimator: Estimator, batch: int | None
+    ) -> Graph:
+        def fits(node: Node) -> bool:
+            if estimator.of_node(node, graph).obstacle:
+                return False
+            if batch is not None:
+                return any(batch in value.shape for value in node.outputs) or not node.graphs()
+            # XLA may never store a large operand, and updates one in place. A loop repays a copy.
+            return node.op in ("scan", "while") or not self._has_large(node)
+
+        shared, site = shared_nodes(graph), Site(graph, scope)
+        uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
+        nodes, is_changed = list(shared.values()), False
+        for inside, after in groups(graph, shared, fits):
+            costs = [estimator.of_node(node, graph) for node in inside]
+            total = sum(costs, Cost())
+            if inside and self._is_worth_a_look((total.in_xla - total.native) * runs):
+                gains = [cost.in_xla - cost.native for cost in costs]
+                site.visit(inside[gains.index(max(gains))])
+                body, operands = extract(inside, graph, shared, uses)
+                if draft := self._draft(body, total, runs, site, is_batch=batch is not None):
+                    inside = [native_node(body, draft, operands, site.node)]
+                    is_changed = True
+            nodes += inside + after
+        return remove_dead_code(graph.with_body(nodes, graph.outputs)) if is_changed else graph
+
+    def _draft(self, body: Graph, cost: Cost, runs: float, site: Site, is_batch: bool) -> Draft | None:
+        """The kernel for `body`, if there should be one. The decision is recorded."""
+        if not body.outputs:
+            return None
+        objection = self._policy.objection(native_kernel, self._gain(body, cost, runs), site)
+        if objection is None and (reason := why_unavailable()):
+            objection = Objection(Verdict.LOSES, reason)
+        if objection is None:
+            try:
+                draft = Draft(stablehlo_of(body))
+            except UnsupportedError as error:
+                if reasons := dict(self._untranslatable(body)):
+                    raise _Refusals(reasons) from None
+                objection = Objection(Verdict.LOSES, f"XLA is needed for {error}")
+            else:
+                if is_batch and not draft.interface.is_tiled:
+                    return None
+                self.decisions.append(Decision(native_kernel.name, site.line))
+                return draft
+        if not is_batch or objection.verdict is Verdict.UNCERTAIN or self._is_prohibited(site):
+            is_doubtful = objection.verdict is Verdict.UNCERTAIN
+            self.decisions.append(
+                Decision(native_kernel.name, site.line, objection.reason, is_doubtful)
+            )
+        return None
+
+    def _is_prohibited(self, site: Site) -> bool:
+        return self._policy.prohibition(native_kernel, site) is not None
+
+    def _gain(self, body: Graph, cost: Cost, runs: float) -> list[Estimate]:
+        machine = self._machine
+        buffers = len(body.inputs) + len(body.outputs)
+        native = cost.native + machine.dispatch * (2 + buffers / 8)
+        return [Gain(Work(elements=cost.in_xla * runs), Work(elements=native * runs))]
+
+    def _untranslatable(self, body: Graph) -> Iterator[tuple[Node, str]]:
+        """Tries each kind of operation by itself."""
+        tried: dict[object, str | None] = {}
+        for node in (node for each in body.walk() for node in each.nodes):
+            if node.graphs() or node.op in _SURELY_COVERED or node in self._refused:
+                continue
+            kind = (node.primitive, id(node.params), *(value.type for value in node.inputs))
+            if node.op in ops.ELEMENTWISE:
+                kind = (node.primitive, node.outputs[0].dtype)
+            if kind not in tried:
+                tried[kind] = None if "callback" in node.op else _why_not(node, body)
+            if reason := tried[kind]:
+                yield node, reason
+
+    def _within_the_rest(self, graph: Graph, scope: Scope, runs: float) -> Graph:
+        site, nodes = Site(graph, scope), []
+        for node in graph.nodes:
+            if node.graphs() and not is_sealed(node):
+                self._say_what_kept(node, site, runs)
+                often = runs * trips(node, self._machine)
+                node = node.map_graphs(
+                    lambda body, node=node, often=often: self.choose(  # type: ignore[misc]
+                        body, scope.inside(node, body), often
+                    )
+                )
+            nodes.append(node)
+        return graph.with_body(nodes, graph.outputs)
+
+    def _say_what_kept(self, node: Node, site: Site, runs: float) -> None:
+        """Names the operation that keeps with XLA a loop which would otherwise have gained."""
+        if node.op in ("scan", "while"):
+            cost = self._estimator.of_node(node, site.graph)
+            if cost.obstacle and self._is_worth_a_look((cost.in_xla - cost.native) * runs):
+                site.visit(node)
+                reason = f"the loop stays with XLA because it holds {cost.obstacle}"
+                self.decisions.append(Decision(native_kernel.name, site.line, reason))
+
+
+def _why_not(node: Node, around: Graph) -> str | None:
+    inputs = {x: Value(x.type) for x in node.inputs if not isinstance(x, Constant)}
+    alone = node.with_inputs([inputs.get(value, value) for value in node.inputs])
+    try:
+        Draft(stablehlo_of(Graph(tuple(inputs.values()), (alone,), node.outputs, around.debug_info)))
+    except UnsupportedError as error:
+        return f"{node.op} ({error})"
+    return None
