@@ -75,6 +75,8 @@ def shared_buffers(program: Block) -> Iterator[list[Value]]:
             yield [op.inputs[0], op.outputs[0]]
         elif op.kind == "while":
             body = op.blocks[1]
-            yield from map(list, zip(op.inputs, body.parameters, body.results, op.outputs, strict=True))
+            yield from map(
+                list, zip(op.inputs, body.parameters, body.results, op.outputs, strict=True)
+            )
         elif op.kind == "case":
             yield from map(list, zip(op.outputs, *(b.results for b in op.blocks), strict=True))

@@ -27,6 +27,11 @@ class Evaluator:
         self.code = code
         self._find = find
 
+    def stored(self, value: Value) -> Stored:
+        stored = self._find(value)
+        assert stored is not None
+        return stored
+
     def at(self, value: Value, index: Index) -> Reg:
         """The elements of `value` at `index`: a scalar if every lane has the same one."""
         done, waiting = index.values, [value]

@@ -1,6 +1,6 @@
 """`exp`, `log`, `tanh`, `sin` and their kin, as straight-line vector code.
 
-Each reduces its argument to a short interval and sums a Taylor series there, with enough terms
+Most reduce their argument to a short interval and sum a Taylor series there, with enough terms
 that the series' error is under one unit in the last place.
 """
 
@@ -18,6 +18,9 @@ from lowering.native.program import FLOAT32, FLOAT64, signed_like
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254")
 _PI = Fraction("3.141592653589793238462643383279502884197169399375105820")
+# tanh(x) / x as a ratio of polynomials in x², fitted on [0, 9] by Lawson's iteration to 2.2e-8.
+_TANH_ABOVE = (1, 0.133839805, 0.00349899632, 2.06612667e-05, 1.34198278e-08)
+_TANH_BELOW = (1, 0.46717302, 0.0258902073, 0.000329103878, 7.80473174e-07)
 
 
 def bits_of(x: Reg) -> Reg:
@@ -103,12 +106,22 @@ def expm1(x: Reg) -> Reg:
     return _is_tiny(x).select(x, result)
 
 
+def _tanh_in_32_bits(x: Reg) -> Reg:
+    size = _clamp(x.intrinsic("fabs"), -math.inf, 9.0)
+    square = size * size
+    ratio = size * _polynomial(square, _TANH_ABOVE) / _polynomial(square, _TANH_BELOW)
+    is_saturated = ratio.compare("gt", 1.0) | size.compare("ge", 9.0)
+    return _is_tiny(x).select(x, is_saturated.select(1.0, ratio).intrinsic("copysign", x))
+
+
 def tanh(x: Reg) -> Reg:
+    if x.dtype == FLOAT32:
+        return _tanh_in_32_bits(x)
     n, t = _reduce_by_ln2(_clamp(x.intrinsic("fabs") * 2.0, 0.0, 40.0))
     scale = _power_of_two(n, x.dtype)
     grown = scale * t + (scale - 1.0)
     result = (grown / (grown + 2.0)).intrinsic("copysign", x)
-    return _is_tiny(x).select(x if x.dtype == FLOAT32 else library.flushed(x), result)
+    return _is_tiny(x).select(library.flushed(x), result)
 
 
 def _is_tiny(x: Reg) -> Reg:
@@ -204,7 +217,9 @@ def power(x: Reg, y: Reg) -> Reg:
         return library.on_each_lane("pow", x, y)
 
     def usual(x: Reg, y: Reg) -> Reg:
-        return exp(log(x.cast("fpext", FLOAT64)) * y.cast("fpext", FLOAT64)).cast("fptrunc", FLOAT32)
+        return exp(log(x.cast("fpext", FLOAT64)) * y.cast("fpext", FLOAT64)).cast(
+            "fptrunc", FLOAT32
+        )
 
     def is_rare(x: Reg, y: Reg) -> Reg:
         return ~(x.compare("gt", 0.0) & (x + y.intrinsic("fabs")).compare("lt", math.inf))

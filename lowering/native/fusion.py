@@ -34,6 +34,8 @@ class Step:
     """The stored values that it reads, and whether it reads each only where it is writing."""
     addresses: set[Value] = field(default_factory=set)
     """Those that it reads at places which are not known until it runs."""
+    counts: bool = False
+    """Whether it uses its own index as a number."""
 
     @property
     def op(self) -> Op:
@@ -122,7 +124,7 @@ class _Fusion:
         if not (op.is_elementwise or op.kind in ("view", "merge", "iota", "take")):
             return False
         (value,) = op.outputs
-        if op.kind == "iota":
+        if op.kind == "iota" or not accesses:
             return True
         if value in self._stored or self._would_outlast_update(op, accesses):
             return False
@@ -177,10 +179,9 @@ class _Fusion:
     def _start(self, op: Op, step: Step) -> None:
         """Notes how a step reads the inputs of an operation whose result it stores."""
         if op.kind == "copy":
-            source, result = op.inputs[0], op.outputs[0]
+            (source,) = op.inputs
             self._copied_at[source] = step.position
-            is_alike = self._layouts.order(source) == self._layouts.order(result)
-            if is_alike and not step.is_inline and source.kind not in ("view", "merge"):
+            if not step.is_inline and source.kind not in ("view", "merge"):
                 self._stored.add(source)
         if step.is_map:
             self._pass_on(op, _Access(step, (), op.outputs[0].size))
@@ -201,6 +202,7 @@ class _Fusion:
             self._accesses[source][access._replace(path=path, is_dynamic=is_dynamic)] = None
             if op.kind == "merge":
                 self._stored.add(source)
+        access.step.counts |= op.kind == "iota"
         if op.is_elementwise or op.kind == "take":
             access.step.size += 1 + elementwise.cost(op.kind) // 8
         for value in inputs:

@@ -89,7 +89,9 @@ def write_kernel(program: Block, vector_bytes: int, is_guarded: bool = False) ->
     module.define(task.code, "void", TASK)
     aliases = sorted(plan.buffers.aliases.items())
     result_types = [_mlir_type(value) for value in boundary[argument_count:]]
-    interface = Interface(len(boundary), result_types, scratch_size, tasks, aliases, plan.may_bail, bool(tiling))
+    interface = Interface(
+        len(boundary), result_types, scratch_size, tasks, aliases, plan.may_bail, bool(tiling)
+    )
     return Source(module.text(), interface, [buffer.size for buffer in guarded])
 
 

@@ -12,12 +12,13 @@ from collections.abc import Collection
 
 from lowering.native.copies import copy_of, shared_buffers
 from lowering.native.families import Families
-from lowering.native.program import Block, Op, Shape, Value, axes_used, viewed
+from lowering.native.program import Block, Op, Shape, Value, axes_used, new_op, types_of, viewed
 from lowering.native.shapes import row_major_strides
 
 Order = tuple[int, ...]
 
 _FEWEST_LANES = 8
+_REREADS_WORTH_PACKING = 8
 _MOST_REARRANGED = 1 << 16
 """A larger array is only read or updated in parts, which would not repay moving it all."""
 
@@ -32,8 +33,10 @@ class Layouts:
         self._indexed: dict[Value, set[int]] = collections.defaultdict(set)
         self._find_families(program)
         self._fix_boundary(program)
+        self._absorb_transposes(program)
         for block in program.blocks():
             self._rearrange_operands(block)
+        self._pack_factors(program)
 
     def order(self, value: Value) -> Order:
         head = self._families.head(value)
@@ -76,6 +79,17 @@ class Layouts:
         for value in program.results:
             self._fixed[value] = tuple(range(value.rank))
 
+    def _absorb_transposes(self, program: Block) -> None:
+        """A reduction that is only read transposed is stored that way."""
+        readers = collections.Counter(value for op in program.walk() for value in op.inputs)
+        for op in program.walk():
+            source = op.inputs[0] if op.kind == "view" else None
+            if source and source.kind == "reduce" and readers[source] == 1:
+                (view,) = op.outputs
+                places = [index.terms[0][0] if len(index.terms) == 1 else -1 for index in op.detail]
+                if view.size == source.size and sorted(places) == list(range(view.rank)):
+                    self._fixed[source] = tuple(places.index(axis) for axis in self.order(view))
+
     def _rearrange_operands(self, block: Block) -> None:
         ops: list[Op] = []
         for op in block.ops:
@@ -84,6 +98,48 @@ class Layouts:
                 self._fixed[op.inputs[0]] = tuple(range(op.inputs[0].rank))
             ops.append(op)
         block.ops = ops
+
+    def _pack_factors(self, program: Block) -> None:
+        """Transposes a factor of a product if the lanes would read across it again and again."""
+        packed: dict[Value, dict[int, Op]] = collections.defaultdict(dict)
+        for block in program.blocks():
+            ops: list[Op] = []
+            for op in block.ops:
+                if (
+                    op.kind == "reduce"
+                    and op.inputs[0].kind == "multiply"
+                    and op.outputs[0].size > 1
+                ):
+                    factors = [self._packed(op, x, packed, ops) for x in op.inputs[0].inputs]
+                    if factors != op.inputs[0].inputs:
+                        ops.append(new_op("multiply", factors, types_of(op.inputs[:1])))
+                        op.inputs[0] = ops[-1].outputs[0]
+                ops.append(op)
+            block.ops = ops
+        # Each is packed where it is made, which may be outside a loop.
+        for block in program.blocks():
+            ops = [copy for value in block.parameters for copy in packed.pop(value, {}).values()]
+            for op in block.ops:
+                ops += [op, *(copy for x in op.outputs for copy in packed.pop(x, {}).values())]
+            block.ops = ops
+
+    def _packed(
+        self, product: Op, factor: Value, packed: dict[Value, dict[int, Op]], ops: list[Op]
+    ) -> Value:
+        (result,), (source, axis_map) = product.outputs, viewed(factor)
+        kept = [axis for axis in range(factor.rank) if axis not in product.detail]
+        lane_axis = kept[self.strides(result).index(1)]
+        crossed = [axis for axis, index in enumerate(axis_map) if lane_axis in axes_used((index,))]
+        if factor.size < _REREADS_WORTH_PACKING * source.size or source.size <= self._vector_bytes:
+            return factor
+        if len(crossed) != 1 or self.strides(source)[crossed[0]] == 1:
+            return factor
+        (axis,) = crossed
+        if axis not in packed[source]:
+            packed[source][axis] = copy = new_op("copy", [source], types_of([source]))
+            self._fixed[copy.outputs[0]] = (*(a for a in range(source.rank) if a != axis), axis)
+        ops.append(new_op("view", packed[source][axis].outputs, types_of([factor]), axis_map))
+        return ops[-1].outputs[0]
 
     def _can_merge(self, op: Op) -> bool:
         """Whether the axes that `op` joins lie together in memory, in their order."""
@@ -102,7 +158,8 @@ def _preferred(shape: Shape, indexed: Collection[int], lanes: int) -> Order:
     long_axes = [axis for axis in row_major if shape[axis] > 1]
 
     def filled(axis: int) -> float:
-        return min(shape[axis] / (lanes * math.ceil(shape[axis] / lanes)) + 0.2, 1)
+        vectors = math.ceil(shape[axis] / lanes)
+        return 1 if vectors > 3 else shape[axis] / (lanes * vectors)
 
     free = [a for a in long_axes if a not in indexed and shape[a] >= min(lanes, _FEWEST_LANES)]
     if not free or math.prod(shape) > _MOST_REARRANGED:

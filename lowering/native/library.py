@@ -48,4 +48,6 @@ def for_rare_lanes(
     helper = f"{type_name(dtype, lanes)} @{name}.{type_suffix(dtype, lanes)}"
     caller.declarations |= {f"define internal {helper}{code.body()}", *code.declarations}
     spread = [operand.spread(lanes) for operand in operands]
-    return caller.pure(f"call {helper}({', '.join(map(str, spread))})", dtype, lanes, *spread, cost=40)
+    return caller.pure(
+        f"call {helper}({', '.join(map(str, spread))})", dtype, lanes, *spread, cost=40
+    )

@@ -122,7 +122,9 @@ class Reg:
     def binary(self, instruction: str, other: Any, dtype: np.dtype | None = None) -> Reg:
         first, second = _matched(self, self.like(other))
         text = f"{instruction} {first}, {second.name}"
-        return self.code.pure(text, self.dtype if dtype is None else dtype, first.lanes, first, second)
+        return self.code.pure(
+            text, self.dtype if dtype is None else dtype, first.lanes, first, second
+        )
 
     def compare(self, test: str, other: Any) -> Reg:
         if self.dtype.kind == "f":
@@ -265,9 +267,7 @@ class Function:
     def undefined(self, dtype: np.dtype, lanes: int) -> Reg:
         return Reg(self, "poison", dtype, lanes)
 
-    def pure(
-        self, text: str, dtype: np.dtype, lanes: int, *operands: Reg, cost: float = 1
-    ) -> Reg:
+    def pure(self, text: str, dtype: np.dtype, lanes: int, *operands: Reg, cost: float = 1) -> Reg:
         """An instruction whose result depends on `operands` alone."""
         earlier = self._written.get(text)
         if earlier is not None:

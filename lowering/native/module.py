@@ -15,7 +15,7 @@ from lowering.native.evaluation import Evaluator, Stored
 from lowering.native.fusion import Step, fuse, most_in_register
 from lowering.native.layouts import Layouts
 from lowering.native.llvm import POINTER, Function, Reg, Variable
-from lowering.native.program import BOOL, BYTE, Block, Op, Value
+from lowering.native.program import BOOL, BYTE, Block, Op, Value, viewed
 from lowering.native.sections import Sections
 
 ENTRY = "run"
@@ -193,7 +193,9 @@ class _Writer:
         if op.kind == "reduce":
             results = reductions.reduce_in_registers(evaluator, op, strides)
             order = nests.everywhere(first.shape, strides)
-            results = [self._relaid(x, order, value) for x, value in zip(results, op.outputs, strict=True)]
+            results = [
+                self._relaid(x, order, value) for x, value in zip(results, op.outputs, strict=True)
+            ]
         elif op.kind == "assemble":
             results = [nests.assemble_in_register(evaluator, op, strides)]
         else:
@@ -218,10 +220,28 @@ class _Writer:
             nest = self._nest(step, lambda at, to: nests.scatter_nest(at, op, to[0], False))
         elif op.kind == "assemble":
             nest = self._nest(step, lambda at, to: nests.assemble_nest(at, op, to[0]))
+        elif self._lies_alike(step):
+            nest = self._nest(
+                step, lambda at, to: nests.flat_nest(at, step.outputs, to, is_in_place)
+            )
+        elif op.kind == "copy" and (source := viewed(op.inputs[0])[0]) in step.reads:
+            nest = self._nest(
+                step, lambda at, to: nests.copy_nest(at, op.inputs[0], at.stored(source), to[0])
+            )
         else:
-            nest = self._nest(step, lambda at, to: nests.map_nest(at, step.outputs, to, is_in_place))
+            nest = self._nest(
+                step, lambda at, to: nests.map_nest(at, step.outputs, to, is_in_place)
+            )
         arguments = ", ".join(str(self._pointer(value)) for value in nest.values)
         self._code.write(f"call void @{self._module.define(nest.code, 'void')}({arguments})")
+
+    def _lies_alike(self, step: Step) -> bool:
+        """Whether every array that a step reads or writes is a scalar or has one dense layout."""
+        arrays = [value for value in step.reads if value.size > 1]
+        if step.counts or any(not step.reads[x] or x.kind == "constant" for x in arrays):
+            return False
+        dense = self._plan.layouts.strides(step.outputs[0])
+        return all(self._plan.strides(value) == dense for value in arrays + step.outputs)
 
     def _nest(self, step: Step, write: Callable[[Evaluator, list[Stored]], None]) -> _Nest:
         code = Function(self._plan.vector_bytes, is_nest=True)
@@ -289,7 +309,9 @@ class _Writer:
     def _case(self, op: Op) -> None:
         code, variables = self._code, self._variables(op.outputs)
         labels, done = [code.fresh("branch") for _ in op.blocks], code.fresh("done")
-        cases = " ".join(f"i32 {number}, label %{label}" for number, label in enumerate(labels[:-1]))
+        cases = " ".join(
+            f"i32 {number}, label %{label}" for number, label in enumerate(labels[:-1])
+        )
         code.write(f"switch {self._whole(op.inputs[0])}, label %{labels[-1]} [{cases}]")
         for label, branch in zip(labels, op.blocks, strict=True):
             with self._part(label, done):

@@ -19,7 +19,8 @@ from lowering.native.llvm import Function, Reg
 from lowering.native.nests import lanes_for, order_of, store_at, whole
 from lowering.native.program import Op, uniform
 
-_ROWS = 4
+_ROWS = 5
+_MOST_SUMS = 6.25  # of the widest kind, that fit in the registers
 _MOST_UNROLLED = 4
 _LONGEST_RUN = 256
 """The most floats that are added one after another. Longer sums are sums of such runs."""
@@ -32,7 +33,7 @@ class Scheme(NamedTuple):
     results: Tile
     terms: Tile
     rows: Tile
-    """An axis along which several tiles are worked on together, so that they share loads."""
+    """The axes along which several tiles are worked on together, so that they share loads."""
 
 
 def _kept_axes(op: Op) -> list[int]:
@@ -49,9 +50,11 @@ def schemes(code: Function, op: Op, strides: Sequence[int], step_size: int) -> I
 
     def with_rows(results: Tile, terms: Tile) -> Iterator[Scheme]:
         free = [axis for axis in order if results.get(axis, 1) == 1 < shape[axis]]
-        for axis in free[-2:] if is_light else ():
-            rows = shape[axis] if shape[axis] <= _ROWS + 2 else _ROWS
-            yield Scheme(results, terms, {axis: rows})
+        rows = {axis: _even_part(shape[axis]) for axis in free[-2:] if is_light}
+        for axis, count in rows.items():
+            yield Scheme(results, terms, {axis: count})
+        if len(rows) == 2 and lanes_of(results) * lanes_of(rows) <= _MOST_SUMS * widest:
+            yield Scheme(results, terms, rows)
         if not (free and is_light):
             yield Scheme(results, terms, {})
 
@@ -64,6 +67,11 @@ def schemes(code: Function, op: Op, strides: Sequence[int], step_size: int) -> I
             yield from with_rows({}, {axis: min(width, shape[axis])})
         if len(op.detail) > 1:
             yield from with_rows({}, tile_for(shape, op.detail, lanes, 4 * lanes))
+
+
+def _even_part(size: int) -> int:
+    """How many rows to take at once, so that the last group overlaps the others little."""
+    return math.ceil(size / math.ceil(size / _ROWS))
 
 
 def waiting_cost(op: Op, scheme: Scheme) -> float:
@@ -79,7 +87,7 @@ def reduce_nest(evaluator: Evaluator, op: Op, targets: Sequence[Stored], scheme:
     for corner, _ in sweep(evaluator.code, shape, order, tile, may_overlap=True):
         corners = [corner]
         for axis, count in scheme.rows.items():
-            corners = [_shifted(corner, axis, row) for row in range(count)]
+            corners = [_shifted(each, axis, row) for each in corners for row in range(count)]
         totals = _Reduction(evaluator, op, scheme, _MOST_UNROLLED).totals(corners)
         for row, results in zip(corners, totals, strict=True):
             positions = index_of(row, scheme.results).positions

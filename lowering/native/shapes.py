@@ -22,6 +22,7 @@ from lowering.native.program import (
 
 MOST_FOLDED = 4096
 """The most elements of a result that is worked out while compiling."""
+_LEAST_FRAMED = 1024
 
 
 def transpose(builder: Builder, value: Value, order: Sequence[int]) -> Value:
@@ -133,5 +134,22 @@ def pad(
     if 0 in kept_shape:
         return background
     inner = builder.view(value, tuple(kept_shape), tuple(kept))
-    pieces = [(background, identity(value.rank)), (inner, tuple(placing))]
-    return assemble(builder, tuple(shape), pieces)
+    pieces = [(background, identity(value.rank))]
+    if inner.size > max(_LEAST_FRAMED, background.size / 2):
+        pieces = _frame(builder, filler, tuple(shape), inner.shape, placing) or pieces
+    return assemble(builder, tuple(shape), [*pieces, (inner, tuple(placing))])
+
+
+def _frame(
+    builder: Builder, filler: Value, shape: Shape, inner: Shape, placing: Sequence[Affine]
+) -> list[tuple[Value, AxisMap]]:
+    """The slabs around a solid block, so that the block's own place is written only once."""
+    if any(step != 1 for _, ((_, step),) in placing):
+        return []
+    slabs = []
+    for axis, (before, _) in enumerate(placing):
+        for start, stop in ((0, before), (before + inner[axis], shape[axis])):
+            slab = builder.broadcast(filler, (*shape[:axis], stop - start, *shape[axis + 1 :]), ())
+            moved = tuple(along(a, offset=start * (a == axis)) for a in range(len(shape)))
+            slabs.append((slab, moved))
+    return slabs

@@ -30,7 +30,9 @@ def product(
         places = {axis: place for place, axis in enumerate(batch)}
         places |= {axis: place for place, axis in enumerate(summed, len(shape))}
         axes = [places[a] if a in places else next(free_places) for a in range(value.rank)]
-        factors.append(builder.broadcast(apply(builder, "convert", value, dtype=dtype), space, axes))
+        factors.append(
+            builder.broadcast(apply(builder, "convert", value, dtype=dtype), space, axes)
+        )
     # Not `apply`, whose simplifications XLA does not make inside a product.
     (terms,) = builder.add("multiply", factors, [(space, dtype)])
     return fold(builder, "add", terms, range(len(shape), len(space)))

@@ -106,6 +106,8 @@ class Machine:
     # Native kernels. Beyond these sizes XLA shares an operation among threads, or has a better way.
     most_native_elements: int = 2**16
     most_native_products: int = 2**22
+    most_native_excess: float = 16  # times those sizes, for an operation among many small ones
+    threads: int = 4  # that XLA is taken to have for a large operation
     longest_native_matrix_side: int = 32  # of a matrix that is factorised
     most_native_constant: int = 2**20  # elements; inside a loop it becomes part of the code
     least_native_batch: int = 64  # that is cut into tiles, so that its arrays count as small
@@ -115,6 +117,7 @@ class Machine:
     batched_product: float = 256  # for each matrix
     native_step: float = 12
     native_element: float = 0.25  # of one operation on an array that lies in the cache
+    looped_element_factor: float = 2.5  # XLA copies a loop's arrays, and uses narrower vectors
     assumed_trips: int = 64  # of a `while_loop`
     most_elements_in_xla_loop: int = 256  # that a body may touch, if XLA is to compile it whole
 

@@ -25,7 +25,8 @@ _FREE = ops.RESHAPES | ops.COPIES | {"stop_gradient", "name", "random_wrap", "ra
 _FUSED_BY_XLA = ops.ELEMENTWISE | ops.CUTS | ops.JOINS | {"transpose", "iota", "rev", "pad"}
 _READS_A_PART = ops.PICKS | ops.CUTS
 _RANDOM = frozenset({"random_bits", "random_split", "random_fold_in", "threefry2x32"})
-_ELEMENT_TYPES = frozenset(map(np.dtype, "? i1 i2 i4 i8 u1 u2 u4 u8 f4 f8".split()))
+HIDDEN_LOOPS = frozenset({"random_gamma", "igamma", "igammac", "regularized_incomplete_beta"})
+_ELEMENT_TYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]))
 _LANES = 16
 
 
@@ -36,13 +37,17 @@ class Cost:
     in_xla: float = 0
     native: float = 0
     obstacle: str | None = None
+    on_elements: float = 0  # the part of `native` that goes to passes over small arrays
 
     def __add__(self, other: "Cost") -> "Cost":
         obstacle = self.obstacle or other.obstacle
-        return Cost(self.in_xla + other.in_xla, self.native + other.native, obstacle)
+        on_elements = self.on_elements + other.on_elements
+        return Cost(self.in_xla + other.in_xla, self.native + other.native, obstacle, on_elements)
 
     def __mul__(self, times: float) -> "Cost":
-        return Cost(self.in_xla * times, self.native * times, self.obstacle)
+        return Cost(
+            self.in_xla * times, self.native * times, self.obstacle, self.on_elements * times
+        )
 
 
 def trips(node: Node, machine: Machine) -> float:
@@ -88,14 +93,12 @@ class Estimator:
         return self._nodes[node, is_rare]
 
     def is_large(self, value: Value) -> bool:
-        return not value.is_static or self._in_tile(value.size, value) > self._most_elements
-
-    @property
-    def _most_elements(self) -> float:
-        return self._machine.most_native_elements
+        return not value.is_static or value.size > self._machine.most_native_elements
 
     def _in_tile(self, amount: float, value: Value) -> float:
-        return amount * _LANES / self._batch if self._batch and self._batch in value.shape else amount
+        return (
+            amount * _LANES / self._batch if self._batch and self._batch in value.shape else amount
+        )
 
     def _obstacle(self, node: Node, is_rare: bool) -> str | None:
         if node in self._refused:
@@ -121,12 +124,15 @@ class Estimator:
             return once
         moved = len(node.outputs) + (len(node.inputs) if node.op == "scan" else 0) / 4
         once += Cost(machine.dispatch * (2 + moved / 2), machine.native_step * moved / 4)
-        if node.op != "cond" and _is_one_kernel_in_xla(node, machine):
-            once = Cost(once.native, once.native, once.obstacle)
+        if node.op == "cond":
+            return once * trips(node, machine)
+        in_xla = once.in_xla + once.on_elements * (machine.looped_element_factor - 1)
+        if _is_one_kernel_in_xla(node, machine):
+            in_xla = once.native
         if node.op == "while" and self._batch_of_loop(node) > 2 * _LANES:
             # Each tile stops by itself, where XLA runs them all until the last has stopped.
-            once = Cost(once.in_xla * 2, once.native, once.obstacle)
-        return once * trips(node, machine)
+            in_xla *= 2
+        return Cost(in_xla, once.native, once.obstacle) * trips(node, machine)
 
     @staticmethod
     def _batch_of_loop(node: Node) -> int:
@@ -143,22 +149,29 @@ class Estimator:
         elif op == "dynamic_update_slice" or op.startswith("scatter"):
             touched = node.inputs[1:]
         largest = max(touched, key=lambda value: value.size)
-        is_large = any(map(self.is_large, touched))
+        excess = max(self._in_tile(x.size, x) for x in touched) / machine.most_native_elements
         if op in _FREE:
-            cost = Cost()
+            cost, excess = Cost(), 0
         elif op == "dot_general":
             products = ops.Dot(node).depth * node.outputs[0].size
             # A large operand that is read once, such as a matrix of weights, is no loss.
-            is_large = self._in_tile(products, node.outputs[0]) > machine.most_native_products
+            excess = self._in_tile(products, node.outputs[0]) / machine.most_native_products
             cost = self._of_product(node, products)
         elif op in _MATRIX_ROUTINES:
-            is_large |= max(node.inputs[0].shape[-2:]) > machine.longest_native_matrix_side
             cost = self._of_matrices(node)
+            if max(node.inputs[0].shape[-2:]) > machine.longest_native_matrix_side:
+                excess = math.inf
         else:
             cost = self._of_elements(node, largest.size)
-        if not is_large and self._mixes_batch(node):
+        if self._mixes_batch(node):
             return cost + Cost(obstacle=f"{op} along the batch")
-        return cost + Cost(obstacle=f"{op} on {format_type(largest)}" if is_large else None)
+        if excess <= 1:
+            return cost
+        # XLA shares a large operation among threads. A loop may repay one or two that are not huge.
+        obstacle = (
+            f"{op} on {format_type(largest)}" if excess > machine.most_native_excess else None
+        )
+        return Cost(cost.in_xla / min(excess, machine.threads), cost.native, obstacle)
 
     def _mixes_batch(self, node: Node) -> bool:
         if not any(self._batch in value.shape for value in node.inputs):
@@ -185,6 +198,9 @@ class Estimator:
     def _of_elements(self, node: Node, elements: int) -> Cost:
         machine, op = self._machine, node.op
         kernels, each = (1 / 4 if op in _FUSED_BY_XLA else 1), machine.native_element
+        if op in HIDDEN_LOOPS:
+            work = elements * each * machine.assumed_trips * 16
+            return Cost(machine.dispatch * machine.assumed_trips + 4 * work, work)
         if op in _RANDOM:
             kernels, each = 8, 16 * each
         elif op in ("sort", "top_k"):
@@ -192,7 +208,7 @@ class Estimator:
         elif op == "gather" or op.startswith("scatter"):
             each *= machine.gathered_element
         work = elements * each
-        return Cost(kernels * machine.dispatch + work, machine.native_step + work)
+        return Cost(kernels * machine.dispatch + work, machine.native_step + work, None, work)
 
 
 def _is_covered(value: Value) -> bool:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
 from lowering.native import Draft, UnsupportedError, why_unavailable
-from tracer.compiler.native.estimates import FACTORISATIONS, Cost, Estimator, trips
+from tracer.compiler.native.estimates import FACTORISATIONS, HIDDEN_LOOPS, Cost, Estimator, trips
 from tracer.compiler.native.grouping import extract, groups, shared_nodes
 from tracer.compiler.native.primitive import native_node, stablehlo_of
 from tracer.ir import ops
@@ -55,7 +55,9 @@ class _Refusals(Exception):
 
 
 class _Chooser:
-    def __init__(self, graph: Graph, scope: Scope, policy: Policy, refused: dict[Node, str]) -> None:
+    def __init__(
+        self, graph: Graph, scope: Scope, policy: Policy, refused: dict[Node, str]
+    ) -> None:
         self.decisions: list[Decision] = []
         self._policy, self._refused, self._machine = policy, refused, scope.target.machine
         self._estimator = Estimator(self._machine, None, refused)
@@ -94,7 +96,7 @@ class _Chooser:
                 batch = node.params["cond_jaxpr"].outputs[0].shape
             elif node.op == "dot_general":
                 batch = node.outputs[0].shape[: len(node.params["dimension_numbers"][1][0])]
-            elif node.op == "random_gamma":
+            elif node.op in HIDDEN_LOOPS:
                 batch = node.outputs[0].shape
             if batch and all(x.is_static for x in node.outputs) and self._has_large(node):
                 lengths.add(max(batch))
@@ -107,7 +109,8 @@ class _Chooser:
         self, graph: Graph, scope: Scope, runs: float, estimator: Estimator, batch: int | None
     ) -> Graph:
         def fits(node: Node) -> bool:
-            if estimator.of_node(node, graph).obstacle:
+            cost = estimator.of_node(node, graph)
+            if cost.obstacle or (cost.native > cost.in_xla and not self._machine.ignores_costs):
                 return False
             if batch is not None:
                 return any(batch in value.shape for value in node.outputs) or not node.graphs()
@@ -130,7 +133,9 @@ class _Chooser:
             nodes += inside + after
         return remove_dead_code(graph.with_body(nodes, graph.outputs)) if is_changed else graph
 
-    def _draft(self, body: Graph, cost: Cost, runs: float, site: Site, is_batch: bool) -> Draft | None:
+    def _draft(
+        self, body: Graph, cost: Cost, runs: float, site: Site, is_batch: bool
+    ) -> Draft | None:
         """The kernel for `body`, if there should be one. The decision is recorded."""
         if not body.outputs:
             return None
@@ -207,7 +212,9 @@ def _why_not(node: Node, around: Graph) -> str | None:
     inputs = {x: Value(x.type) for x in node.inputs if not isinstance(x, Constant)}
     alone = node.with_inputs([inputs.get(value, value) for value in node.inputs])
     try:
-        Draft(stablehlo_of(Graph(tuple(inputs.values()), (alone,), node.outputs, around.debug_info)))
+        Draft(
+            stablehlo_of(Graph(tuple(inputs.values()), (alone,), node.outputs, around.debug_info))
+        )
     except UnsupportedError as error:
         return f"{node.op} ({error})"
     return None
