@@ -5,8 +5,8 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from tracer.compiler.options import BUILT_IN
 from tracer.reporting.markup import Markup, tag
-from tracer.rules import RULES
 
 DOCS = Path(__file__).parent
 _TABLE = re.compile(r"(?<=by `make docs` -->\n).*?(?=<!-- end -->)", re.DOTALL)
@@ -28,7 +28,7 @@ def _rules(page: str) -> Iterator[str]:
     sections = dict(each.split("\n", 1) for each in page.split("\n## ")[1:])
     yield '| Rule | Why it holds | Platforms | Under `"strict"` | On a mesh |\n'
     yield "|---|---|---|---|---|\n"
-    for rule in RULES:
+    for rule in BUILT_IN:
         mentions = (title for title, text in sections.items() if f"`{rule.name}`" in text)
         title = rule.name if rule.name in sections else next(mentions)
         cells = (

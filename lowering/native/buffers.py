@@ -162,10 +162,10 @@ class Buffers:
     def _alias(self, argument: Value, new: Value) -> None:
         result = self._families.head(new)
         is_free = result in self._results and self._results[result] not in self.aliases
-        if is_free and self._families.head(argument) is argument:
-            if not self._moments[argument] & self._moments[result]:
-                self.aliases[self._results[result]] = self._arguments[argument]
-                self._join(result, argument)
+        is_alone = self._families.head(argument) is argument
+        if is_free and is_alone and not self._moments[argument] & self._moments[result]:
+            self.aliases[self._results[result]] = self._arguments[argument]
+            self._join(result, argument)
 
     def _make(self, head: Value, argument_count: int) -> None:
         slot = self._arguments.get(head)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 from jax.extend.mlir import ir
@@ -14,8 +15,8 @@ _TYPED_FFI = 4
 
 
 def call(
-    kernel: Kernel, operands: Sequence[ir.Value], in_xla: Callable[[], Sequence[ir.Value]]
-) -> Sequence[ir.Value]:
+    kernel: Kernel, operands: Sequence[Any], in_xla: Callable[[], Sequence[Any]]
+) -> Sequence[Any]:
     """Calls `kernel`. If it bails out, the operations that `in_xla` writes are run instead."""
     result_types = [ir.Type.parse(kind) for kind in kernel.interface.result_types]
     assert len(operands) + len(result_types) == kernel.interface.buffer_count
@@ -48,6 +49,6 @@ def call(
 
 
 def _row_major(types: Sequence[ir.Type]) -> ir.ArrayAttr:
-    orders = [np.arange(ir.RankedTensorType(kind).rank)[::-1].copy() for kind in types]
+    orders: list[Any] = [np.arange(ir.RankedTensorType(kind).rank)[::-1].copy() for kind in types]
     index = ir.IndexType.get()
     return ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(order, type=index) for order in orders])

@@ -53,7 +53,7 @@ class Draft:
     """
 
     def __init__(self, module: ir.Module) -> None:
-        text = module.operation.get_asm(enable_debug_info=False)
+        text = str(module.operation.get_asm(enable_debug_info=False))
         self.key = hashlib.sha256(_compiler_digest() + text.encode()).hexdigest()
         self._kernel = runtime.loaded(self.key)
         self._object_file: Callable[[], bytes]

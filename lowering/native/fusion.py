@@ -56,7 +56,7 @@ class _Access(NamedTuple):
 
     step: Step
     path: Hashable
-    count: int
+    elements: int  # how many it reads, with repeats
     is_dynamic: bool = False
 
 
@@ -136,7 +136,7 @@ class _Fusion:
             return True
         if len(accesses) != 1:
             return False
-        return accesses[0].count <= value.size and accesses[0].step.size < _MOST_FUSED
+        return accesses[0].elements <= value.size and accesses[0].step.size < _MOST_FUSED
 
     def _would_outlast_update(self, op: Op, accesses: list[_Access]) -> bool:
         """Whether fusing would read part of an array after it could be updated in place.

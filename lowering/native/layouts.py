@@ -7,6 +7,7 @@ elements and begin with the batch, and then the batch is put last.
 from __future__ import annotations
 
 import collections
+import itertools
 import math
 from collections.abc import Collection
 
@@ -148,7 +149,7 @@ class Layouts:
         return source.kind not in ("view", "merge", "constant") and all(
             strides[outer] == strides[inner] * source.shape[inner]
             for axes in op.detail
-            for outer, inner in zip(axes, axes[1:], strict=False)
+            for outer, inner in itertools.pairwise(axes)
         )
 
 

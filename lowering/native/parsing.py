@@ -42,11 +42,11 @@ class Instruction:
         return tuple(self[name])
 
     def array(self, name: str, shape: Shape, dtype: np.dtype) -> np.ndarray:
-        attribute = ir.DenseElementsAttr(self[name])
+        attribute = self[name]
         if attribute.is_splat and dtype.kind == "b":
             return np.broadcast_to(attribute.get_splat_value().value, shape)
         if dtype.kind == "b":
-            return np.array(list(ir.DenseIntElementsAttr(attribute)), dtype).reshape(shape)
+            return np.array(list(attribute), dtype).reshape(shape)
         return np.asarray(attribute).astype(dtype, copy=False)
 
 

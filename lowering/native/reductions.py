@@ -115,10 +115,10 @@ Totals = list[list[Reg]]
 
 
 class _Run(NamedTuple):
-    """`count` steps of `step` elements along `axis`."""
+    """`trips` steps of `step` elements along `axis`."""
 
     axis: int
-    count: int
+    trips: int
     step: int
 
 
@@ -166,7 +166,7 @@ class _Reduction:
             found = [[self._evaluator.at(x, index) for x in self._operands] for index in indices]
             return self._combined(totals, found)
         (axis, count, step), *inner = runs
-        length = math.prod(run.count for run in runs)
+        length = math.prod(run.trips for run in runs)
         if count == 1 or length <= self._most_unrolled:
             for trip in range(count):
                 moved = [_shifted(corner, axis, trip * step) for corner in corners]

@@ -1,7 +1,7 @@
 """Keeps the machine code of kernels for as long as Python or an executable can reach it.
 
 XLA cannot forget a handler, so there is one for all kernels, and a call names its kernel by a key.
-An executable from the warm-start cache may be loaded before its kernel is, so either may come first.
+An executable from the warm-start cache may be loaded before its kernel is.
 """
 
 from __future__ import annotations

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
-from lowering.native import elementwise, indexing, linalg, shapes, sorting, windows
+from lowering.native import elementwise, indexing, linalg, shapes, sorting, special, windows
 from lowering.native.arithmetic import apply, fold, reduce
 from lowering.native.arrays import Array
 from lowering.native.builder import Builder
@@ -216,6 +216,8 @@ def _custom_call(builder: Builder, op: Instruction, inputs: Inputs, _: object) -
     target = op["call_target_name"].value
     if target == "cpu_lgamma_ffi":
         return [apply(builder, "lgamma", *inputs)]
+    if target == "cpu_digamma_ffi":
+        return [special.digamma(Array(builder, inputs[0])).value]
     routine = re.fullmatch(r"lapack_[sd](potrf|getrf|trsm|geqrf|orgqr)_ffi", target)
     if routine is None or inputs[0].size == 0:
         raise UnsupportedError(target)

@@ -85,7 +85,7 @@ def between_guards(fn, *args, vector_bytes=None):
 
 
 def assert_close(actual, expected, ulps=0, of_largest=True):
-    """Integers are identical. Floats are within `ulps` of the largest magnitude, or of their own."""
+    """Integers are identical. Floats are within `ulps` of the largest, or of their own size."""
     for ours, theirs in zip(jax.tree.leaves(actual), jax.tree.leaves(expected), strict=True):
         ours, theirs = np.asarray(ours), np.asarray(theirs)
         assert (ours.shape, ours.dtype) == (theirs.shape, theirs.dtype)

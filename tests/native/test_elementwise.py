@@ -93,8 +93,8 @@ def test_special_functions_agree(dtype):
     inverses = "asin acos atan asinh acosh atanh sinh cosh erf erfc erf_inv bessel_i0e bessel_i1e"
     x = np.concatenate([np.linspace(-3, 3, 40), [0, 1, -1, np.inf, -np.inf, np.nan]]).astype(dtype)
     assert_agree(named(inverses), x, ulps=32, signed_zeros=False)
-    positive = np.array([0.1, 0.6, 3, 7.5, 40, 1e4, np.inf, np.nan], dtype)
-    assert_agree(named("lgamma digamma"), positive, ulps=64)
+    wide = np.array([-7.3, -2, -0.2, 0, 0.1, 0.6, 3, 7.5, 40, 1e4, np.inf, np.nan], dtype)
+    assert_agree(named("lgamma digamma"), wide, ulps=64)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

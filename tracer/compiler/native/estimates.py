@@ -17,7 +17,7 @@ _MATRIX_ROUTINES = FACTORISATIONS | {"triangular_solve"}
 _CALLBACKS = frozenset({"pure_callback", "io_callback", "debug_callback", "debug_print"})
 _LEFT_TO_XLA = frozenset(
     {"conv_general_dilated", "fft", "eig", "eigh", "svd", "schur", "select_and_scatter_add"}
-    | {"shard_map", "pallas_call", "ffi_call", "device_put", "sharding_constraint", "reshard"}
+    | {"shard_map", "pallas_call", "ffi_call", "sharding_constraint", "reshard"}
     | {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_to_all", "ppermute"}
     | {"axis_index", "reduce_scatter", "layout_constraint"}
 )
@@ -26,7 +26,9 @@ _FUSED_BY_XLA = ops.ELEMENTWISE | ops.CUTS | ops.JOINS | {"transpose", "iota", "
 _READS_A_PART = ops.PICKS | ops.CUTS
 _RANDOM = frozenset({"random_bits", "random_split", "random_fold_in", "threefry2x32"})
 HIDDEN_LOOPS = frozenset({"random_gamma", "igamma", "igammac", "regularized_incomplete_beta"})
-_ELEMENT_TYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]))
+_ELEMENT_TYPES = frozenset(
+    map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"])
+)
 _LANES = 16
 
 

@@ -68,7 +68,7 @@ def extract(
     made = {value for node in body for value in node.outputs}
     read = dict.fromkeys(value for node in body for value in node.inputs if value not in made)
     operands = [x for x in read if not isinstance(x, Constant) or x.size > _MOST_EMBEDDED]
-    passed = {x: Value(x.type) for x in operands if isinstance(x, Constant)}
+    passed: dict[Value, Value] = {x: Value(x.type) for x in operands if isinstance(x, Constant)}
     body = [node.with_inputs([passed.get(x, x) for x in node.inputs]) for node in body]
     inputs = tuple(passed.get(value, value) for value in operands)
     return Graph(inputs, tuple(body), tuple(outputs), graph.debug_info), operands
