@@ -30,7 +30,7 @@ fuzz: $(VENV)/.has-test
 corpus: $(CORPUS_VENV)/.has-corpus
 	$(CORPUS_VENV)/bin/python -m benchmarks.corpus $(ARGS)
 
-bench: $(VENV)/.has-test
+bench: $(VENV)/.has-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 sweep: $(VENV)/.has-test

@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 import tracer
-from benchmarks import command, passes, patterns, warm_start
+from benchmarks import command, kernel_growth, passes, patterns, warm_start
 from benchmarks.case import Goal
 from benchmarks.comparisons import COMPARISONS
 from benchmarks.job import Job, Result
@@ -36,6 +36,7 @@ def main(argv: Sequence[str]) -> int:
     if ENZYME.value and not importlib.util.find_spec("enzyme_ad"):
         raise app.UsageError("--enzyme needs `pip install enzyme-ad`, on Python 3.11.")
     costs = {"call_overhead": _call_overhead, "pass_time": _pass_time, "warm_start": _warm_start}
+    costs |= {"kernel_growth": _kernel_growth, "kalman_peer": _kalman_peer}
     chosen = command.chosen_names([*COMPARISONS, *costs])
     allocators = command.chosen_allocators(console)
     warnings.simplefilter("error", tracer.PassSkippedWarning)
@@ -71,6 +72,31 @@ def _pass_time(console: Console) -> dict[str, Any]:
         f"on ten times as many (goal: at most {passes.MOST_GROWTH}, {linear})"
     )
     return {"operations": [passes.OPERATIONS, 10 * passes.OPERATIONS], "seconds": [small, large]}
+
+
+def _kernel_growth(console: Console) -> dict[str, Any]:
+    small, large = kernel_growth.compile_times()
+    verdict = "met" if large <= kernel_growth.MOST_GROWTH * small else "MISSED"
+    console.print(
+        f"Native kernels: {small:.2f} s to compile a loop of {kernel_growth.OPERATIONS:,} "
+        f"operations, and {large / small:.1f} times that for ten times as many "
+        f"(goal: at most {kernel_growth.MOST_GROWTH}, {verdict})"
+    )
+    return {"seconds": [small, large]}
+
+
+def _kalman_peer(console: Console) -> dict[str, Any]:
+    from benchmarks import kalman_peer  # no other row needs Numba
+
+    seconds = kalman_peer.times()
+    ratio = seconds["ours"] / seconds["numba"]
+    verdict = "met" if ratio <= kalman_peer.MOST_SLOWDOWN else "MISSED"
+    console.print(
+        f"Kalman filter: {1e3 * seconds['jit']:.2f} ms under jax.jit, "
+        f"{1e3 * seconds['numba']:.2f} ms in Numba and {1e3 * seconds['ours']:.2f} ms here, "
+        f"which is {ratio:.2f} of Numba's (goal: at most {kalman_peer.MOST_SLOWDOWN}, {verdict})"
+    )
+    return {"seconds": seconds}
 
 
 def _warm_start(console: Console) -> dict[str, Any]:

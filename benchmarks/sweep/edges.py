@@ -12,7 +12,8 @@ import tracer
 from benchmarks.case import Case, Data
 from benchmarks.measure import Side, time_sides
 from benchmarks.sweep.programs import PROGRAMS, Ids, Program
-from tracer.rules import PREPARATIONS, RULES
+from tracer.compiler.options import BUILT_IN
+from tracer.rules import PREPARATIONS
 
 _MOST_ELEMENTS = 2**22  # in an argument, at a threshold
 _USUAL_ELEMENTS = 2**16  # for a rule that fires at any size
@@ -25,7 +26,7 @@ def program_of(rule: str, seed: int, n: int) -> Program:
 
 
 def alone(rule: str) -> Callable[..., Any]:
-    others = [each.name for each in RULES if each.name != rule and each not in PREPARATIONS]
+    others = [each.name for each in BUILT_IN if each.name != rule and each not in PREPARATIONS]
     return partial(tracer.compile, disable_rewrites=others)
 
 

@@ -311,3 +311,17 @@ def compensated_cumsum(pick: Pick, n: int) -> Program:
     length = pick(64, 1024)
     shape, axis = pick(((length, n), 0), ((n, length), 1), ((length * n,), 0), ((n, length, 16), 1))
     return Program(lambda x: x.cumsum(axis), [shape])
+
+
+@for_rule
+def native_kernel(pick: Pick, n: int) -> Program:
+    width, steps = pick(4, 16, 64), pick(20, 200)
+
+    def recurrence(state: Array, weights: Array) -> Array:
+        def step(x: Array, _: None) -> tuple[Array, Array]:
+            x = jnp.tanh(x @ weights / width + jnp.roll(x, 1, 0))
+            return x - x.mean(0), x.max()
+
+        return lax.scan(step, state, length=steps)[1]
+
+    return Program(recurrence, [(n, width), (width, width)])

@@ -31,6 +31,14 @@ def test_the_example_with_missing_values_fits():
     assert float(ours) < 0.55
 
 
+def test_the_sampling_example_goes_native_and_finds_the_same_posterior():
+    output = succeed("examples/sampling.py")
+    assert "native_kernel at sampling.py" in output
+    plain, ours = (np.array(x.split(), float) for x in re.findall(r"  ([-\d. ]+)  in \d+", output))
+    np.testing.assert_allclose(ours, plain, atol=0.15)
+    assert min(ours[2:4]) > 2  # the petals tell the species apart
+
+
 def idx(array):
     sizes = np.array(array.shape, ">u4").tobytes()
     return bytes([0, 0, 8, array.ndim]) + sizes + array.astype(np.uint8).tobytes()

@@ -153,8 +153,8 @@ from lowering.native import machine_code
 from tests.native.programs import OBSERVATIONS, filtering
 assert "llvmlite" not in sys.modules
 tracer.enable_cache(sys.argv[1])
-compile_text, kernels = machine_code.compile_text, []
-machine_code.compile_text = lambda text, on: kernels.append("@run" in text) or compile_text(text, on)
+original, kernels = machine_code.compile_text, []
+machine_code.compile_text = lambda text, on: kernels.append("@run" in text) or original(text, on)
 print(float(tracer.compile(filtering)(OBSERVATIONS).sum()), sum(kernels))
 """
 

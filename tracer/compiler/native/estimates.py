@@ -130,7 +130,8 @@ class Estimator:
             return once * trips(node, machine)
         in_xla = once.in_xla + once.on_elements * (machine.looped_element_factor - 1)
         if _is_one_kernel_in_xla(node, machine):
-            in_xla = once.native
+            # It is as quick either way, so it must not hide a gain in the loop around it.
+            return Cost(once.native, once.native, once.obstacle)
         if node.op == "while" and self._batch_of_loop(node) > 2 * _LANES:
             # Each tile stops by itself, where XLA runs them all until the last has stopped.
             in_xla *= 2
