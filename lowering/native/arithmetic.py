@@ -25,7 +25,7 @@ from lowering.native.program import (
     uniform,
     viewed,
 )
-from lowering.native.shapes import MOST_FOLDED
+from lowering.native.shapes import MOST_FOLDED, reshape
 
 _ON_INTEGERS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
@@ -95,7 +95,9 @@ def _folded(
 ) -> Value | None:
     """Works out arithmetic on constant indices, so that gathers and loops can be seen through."""
     is_on_floats = any(value.dtype.kind == "f" for value in inputs)
-    if kind == "convert" and (dtype.kind == "f" or not is_on_floats):
+    # A cast mask is not folded, or it could not be told from a constant that equals it.
+    is_mask = inputs[0].dtype == BOOL and dtype.kind == "f"
+    if kind == "convert" and not is_mask and (dtype.kind == "f" or not is_on_floats):
         function: Any = functools.partial(np.asarray, dtype=dtype)
     else:
         function = None if is_on_floats else _ON_INTEGERS.get(detail or kind)
@@ -123,10 +125,15 @@ def _subtract(_: Builder, x: Value, y: Value) -> Value | None:
 def _multiply(builder: Builder, x: Value, y: Value) -> Value | None:
     if x.kind == y.kind == "exponential":
         return apply(builder, "exponential", apply(builder, "add", *x.inputs, *y.inputs))
-    for mask, other in ((x, y), (y, x)):
-        if mask.kind == "convert" and mask.inputs[0].dtype == BOOL:
-            return apply(builder, "select", mask.inputs[0], other, 0)
     return x if _is(y, 1) else y if _is(x, 1) else None
+
+
+def masked_product(builder: Builder, x: Value, y: Value) -> Value | None:
+    """XLA makes a select of a product with a cast boolean, so a NaN behind the mask vanishes."""
+    for mask, other in ((x, y), (y, x)):
+        if mask in builder.cast_from_boolean:
+            return apply(builder, "select", builder.cast_from_boolean[mask], other, 0)
+    return None
 
 
 def _divide(builder: Builder, x: Value, y: Value) -> Value | None:
@@ -137,18 +144,10 @@ def _divide(builder: Builder, x: Value, y: Value) -> Value | None:
     if y.kind == "exponential":
         inverse = apply(builder, "exponential", apply(builder, "negate", *y.inputs))
         return apply(builder, "multiply", x, inverse)
-    if y.size <= MOST_FOLDED or uniform(y) is not None:
-        divisor = known(y) if uniform(y) is None else uniform(y)
-        if divisor is not None:
-            with np.errstate(all="ignore"):
-                return apply(builder, "multiply", x, builder.constant(1 / divisor, y.dtype))
-    if x.kind == "divide" and y.kind == "divide":
-        above = apply(builder, "multiply", x.inputs[0], y.inputs[1])
-        return apply(builder, "divide", above, apply(builder, "multiply", x.inputs[1], y.inputs[0]))
-    if x.kind == "divide":
-        return apply(builder, "divide", x.inputs[0], apply(builder, "multiply", x.inputs[1], y))
-    if y.kind == "divide":
-        return apply(builder, "divide", apply(builder, "multiply", x, y.inputs[1]), y.inputs[0])
+    divisor = uniform(y)
+    limits = np.finfo(y.dtype)
+    if divisor is not None and limits.tiny <= abs(divisor) <= 1 / limits.tiny:
+        return apply(builder, "multiply", x, 1 / divisor)
     return None
 
 
@@ -158,7 +157,11 @@ def _log(builder: Builder, x: Value) -> Value | None:
         logarithm = apply(builder, "log", apply(builder, "abs", base))
         is_zero = apply(builder, "compare", exponent, 0, detail="eq")
         return apply(builder, "select", is_zero, 0, apply(builder, "multiply", logarithm, exponent))
-    return x.inputs[0] if x.kind == "exponential" else None
+    flat = builder.reshaped_from.get(x, x)
+    source, axis_map = viewed(flat)
+    if source.kind != "exponential":
+        return None
+    return reshape(builder, builder.view(source.inputs[0], flat.shape, axis_map), x.shape)
 
 
 def _sqrt(builder: Builder, x: Value) -> Value | None:

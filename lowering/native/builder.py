@@ -28,6 +28,7 @@ from lowering.native.program import (
 )
 
 _COSTS_NOTHING = ("constant", "iota", "view")
+_MOST_PIECES_FOLLOWED = 16
 _MOST_ELEMENTS = 2**31 - 1
 
 
@@ -47,6 +48,7 @@ class Builder:
     def __init__(self, types: Iterable[tuple[Shape, np.dtype]]) -> None:
         self.block = Block([Value(shape, dtype) for shape, dtype in types])
         self.reshaped_from: dict[Value, Value] = {}
+        self.cast_from_boolean: dict[Value, Value] = {}
         self._open = [_Open(self.block, None)]
         self._built: dict[Hashable, Op] = {}
 
@@ -146,33 +148,36 @@ class Builder:
         return self.broadcast(counting, shape, (axis,))
 
     def view(self, value: Value, shape: Shape, axis_map: AxisMap) -> Value:
-        source, outer = viewed(value)
-        axis_map = simplify(compose(outer, axis_map), shape)
-        if shape == source.shape and is_identity(axis_map, shape):
-            return source
-        if source.kind == "assemble" and (piece := self._within_piece(source, shape, axis_map)):
-            return piece
-        return self.add("view", [source], [(shape, value.dtype)], axis_map)[0]
-
-    def _within_piece(self, whole: Value, shape: Shape, axis_map: AxisMap) -> Value | None:
-        """The view as one of the piece that it lies in, if it lies in one."""
-        reach = [bounds(index, shape) for index in axis_map]
-        for piece, placing in reversed(list(zip(whole.inputs, whole.detail, strict=True))):
-            box = [bounds(index, piece.shape) for index in placing]
-            pairs = list(zip(reach, box, strict=True))
-            if any(seen[1] < held[0] or held[1] < seen[0] for seen, held in pairs):
-                continue
-            is_inside = all(held[0] <= seen[0] and seen[1] <= held[1] for seen, held in pairs)
-            inverse = _inverse_of_shift(placing, piece.rank)
-            if not is_inside or inverse is None:
-                return None
-            return self.view(piece, shape, compose(inverse, axis_map))
-        return None
+        for _ in range(_MOST_PIECES_FOLLOWED):
+            source, outer = viewed(value)
+            resolved = simplify(compose(outer, axis_map), shape)
+            if shape == source.shape and is_identity(resolved, shape):
+                return source
+            if source.kind != "assemble" or not (found := _within_piece(source, shape, resolved)):
+                break
+            value, axis_map = found
+        return self.add("view", [source], [(shape, value.dtype)], resolved)[0]
 
     def broadcast(self, value: Value, shape: Shape, axes: Sequence[int]) -> Value:
         """`value` with its axes at `axes` of `shape`. An axis of one element is repeated."""
         sizes = zip(axes, value.shape, strict=True)
         return self.view(value, shape, tuple(along(axis, int(size != 1)) for axis, size in sizes))
+
+
+def _within_piece(whole: Value, shape: Shape, axis_map: AxisMap) -> tuple[Value, AxisMap] | None:
+    """The piece that a view lies in, if it lies in one, and the map into that piece."""
+    reach = [bounds(index, shape) for index in axis_map]
+    for piece, placing in reversed(list(zip(whole.inputs, whole.detail, strict=True))):
+        box = [bounds(index, piece.shape) for index in placing]
+        pairs = list(zip(reach, box, strict=True))
+        if any(seen[1] < held[0] or held[1] < seen[0] for seen, held in pairs):
+            continue
+        is_inside = all(held[0] <= seen[0] and seen[1] <= held[1] for seen, held in pairs)
+        inverse = _inverse_of_shift(placing, piece.rank)
+        if not is_inside or inverse is None:
+            return None
+        return piece, compose(inverse, axis_map)
+    return None
 
 
 def _inverse_of_shift(placing: AxisMap, rank: int) -> AxisMap | None:
@@ -181,5 +186,7 @@ def _inverse_of_shift(placing: AxisMap, rank: int) -> AxisMap | None:
         if len(terms) > 1 or any(step != 1 for _, step in terms):
             return None
         for axis, _ in terms:
+            if inverse[axis].terms:
+                return None  # a diagonal, which does not fill the box around it
             inverse[axis] = along(whole_axis, offset=-offset)
     return tuple(inverse)

@@ -40,7 +40,7 @@ def _divide(x: Reg, y: Reg) -> Reg:
 
 def _remainder(x: Reg, y: Reg) -> Reg:
     if x.dtype.kind == "f":
-        return library.on_each_lane("fmod", x, y)
+        return functions.remainder(x, y)
     remainder = x.binary("srem" if x.dtype.kind == "i" else "urem", _safe_divisor(x, y))
     return y.compare("eq", 0).select(x, remainder)
 
@@ -150,11 +150,11 @@ KINDS = FLOAT_KINDS | set(_ON_ANY_TYPE)
 
 def cost(kind: str) -> int:
     """Roughly how many instructions an operation takes on one vector."""
-    if kind in _FROM_C_LIBRARY or kind == "remainder":
+    if kind in _FROM_C_LIBRARY:
         return 100
     if kind in _INLINE_FUNCTIONS:
         return 25
-    return 8 if kind in ("divide", "sqrt", "rsqrt") else 1
+    return 8 if kind in ("divide", "remainder", "sqrt", "rsqrt") else 1
 
 
 def apply(op: Op, operands: Sequence[Reg]) -> Reg:

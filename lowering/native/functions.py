@@ -225,3 +225,21 @@ def power(x: Reg, y: Reg) -> Reg:
         return ~(x.compare("gt", 0.0) & (x + y.intrinsic("fabs")).compare("lt", math.inf))
 
     return library.for_rare_lanes("pow", usual, is_rare, x, y)
+
+
+def remainder(x: Reg, y: Reg) -> Reg:
+    info = np.finfo(x.dtype)
+
+    def usual(x: Reg, y: Reg) -> Reg:
+        size, step = x.intrinsic("fabs"), y.intrinsic("fabs")
+        # The fused product is exact. The rounded quotient may be one too large, and no more.
+        left = (-(size / step).intrinsic("trunc")).intrinsic("fma", step, size)
+        return left.compare("lt", 0.0).select(left + step, left).intrinsic("copysign", x)
+
+    def is_rare(x: Reg, y: Reg) -> Reg:
+        size, step, least = x.intrinsic("fabs"), y.intrinsic("fabs"), info.tiny / info.eps
+        is_usual = (size / step).compare("lt", 1 / info.eps) & step.compare("lt", math.inf)
+        is_usual &= size.compare("ge", least) | bits_of(size).compare("eq", 0)
+        return ~(is_usual & step.compare("ge", least))
+
+    return library.for_rare_lanes("fmod", usual, is_rare, x, y)

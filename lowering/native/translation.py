@@ -9,7 +9,7 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from lowering.native import elementwise, indexing, linalg, shapes, sorting, special, windows
-from lowering.native.arithmetic import apply, fold, reduce
+from lowering.native.arithmetic import apply, fold, masked_product, reduce
 from lowering.native.arrays import Array
 from lowering.native.builder import Builder
 from lowering.native.parsing import Instruction
@@ -41,7 +41,8 @@ def translate(builder: Builder, op: Instruction, inputs: Inputs, blocks: Sequenc
 def _elementwise(builder: Builder, op: Instruction, inputs: Inputs, _: object) -> Value:
     if op.name == "power" and inputs[0].dtype.kind != "f":
         raise UnsupportedError("power of integers")
-    return apply(builder, op.name, *inputs)
+    masked = masked_product(builder, *inputs) if op.name == "multiply" else None
+    return masked or apply(builder, op.name, *inputs)
 
 
 @_translates("logistic")
@@ -66,7 +67,10 @@ def _compare(builder: Builder, op: Instruction, inputs: Inputs, _: object) -> Va
 
 @_translates("convert")
 def _convert(builder: Builder, op: Instruction, inputs: Inputs, _: object) -> Value:
-    return apply(builder, "convert", *inputs, dtype=op.types[0][1])
+    result = apply(builder, "convert", *inputs, dtype=op.types[0][1])
+    if inputs[0].dtype == BOOL and result.dtype.kind == "f":
+        builder.cast_from_boolean[result] = inputs[0]
+    return result
 
 
 @_translates("bitcast_convert")
@@ -180,6 +184,9 @@ def _dot(builder: Builder, op: Instruction, inputs: Inputs, _: object) -> Value:
     if op.has("algorithm"):
         raise UnsupportedError("dot_general with a chosen algorithm")
     numbers = stablehlo.DotDimensionNumbers(op["dot_dimension_numbers"])
+    are_vectors = all((x.rank, x.dtype) == (1, op.types[0][1]) for x in inputs)
+    if are_vectors and not op.types[0][0] and (masked := masked_product(builder, *inputs)):
+        return fold(builder, "add", masked, [0])
     return windows.product(builder, inputs[0], inputs[1], *op.types[0], numbers)
 
 

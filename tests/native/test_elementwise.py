@@ -133,9 +133,24 @@ def test_what_xla_simplifies_does_not_overflow():
         "root of square": lambda x, y: jnp.sqrt(x * x),
         "log of power": lambda x, y: jnp.log(x**30.0),
         "mask": lambda x, y: (x > 0) * y,
+        "constant mask": lambda x, y: jnp.tri(4) * y,
+        "one-hot product": lambda x, y: jax.nn.one_hot(x.argmax(), 4) @ y,
+        "log of reshaped exp": lambda x, y: jnp.log(jnp.exp(jnp.outer(x, x[2:])).reshape(-1)),
+        "divisions in a loop": lambda x, y: lax.fori_loop(0, 6, lambda _, z: z / (x[3] + 1e8), x),
     }
     for name, function in functions.items():
         assert_agree({name: function}, x, y, ulps=4, signed_zeros=False)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_remainders_are_exact(dtype):
+    rng = np.random.default_rng(0)
+    y = rng.choice([0.1, 2 * np.pi, -3, 1e-3], 20_000).astype(dtype)
+    near_multiples = y * rng.integers(-(10**7), 10**7, y.shape).astype(dtype)
+    x = np.where(
+        rng.random(y.shape) < 0.5, near_multiples, rng.normal(0, 50, y.shape).astype(dtype)
+    )
+    assert_agree(named("rem"), x, y)
 
 
 def test_random_bits_are_identical():

@@ -106,3 +106,14 @@ def test_a_large_constant_is_an_operand():
 
     assert_like_jit(fn, OBSERVATIONS, rtol=1e-5)
     assert fired(fn, OBSERVATIONS) == ["native_kernel"]
+
+
+@pytest.mark.parametrize(
+    "quicker_in_xla",
+    [lambda x: lax.top_k(x.ravel(), 4)[0].sum(), lambda x: jnp.linalg.inv(x).sum()],
+)
+def test_a_loop_whose_time_goes_to_what_xla_does_better_stays_there(quicker_in_xla):
+    def fn(x):
+        return lax.scan(lambda x, _: (x + quicker_in_xla(x), None), x, length=100)[0]
+
+    assert "while" in tracer.compile(fn).lower(normal(30, 30)).as_text()

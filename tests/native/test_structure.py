@@ -207,3 +207,23 @@ def test_a_long_body_is_cut_into_functions():
     with jax.disable_jit():  # XLA fuses this into work that grows exponentially
         expected = fn(*args)
     assert_close(between_guards(fn, *args), expected)
+
+
+@pytest.mark.parametrize("size", [4, 20])
+def test_an_updated_diagonal_is_only_the_diagonal(size):
+    def fn(a):
+        diagonal = jnp.diag_indices(size)
+        updated = a.at[diagonal].add(10.0), a.at[diagonal[0], diagonal[1][::-1]].set(a[0])
+        return [(x.T, x[0], x[1:3, 1:3], x @ a) for x in updated]
+
+    assert_like_xla(fn, numbers((size, size)))
+
+
+def test_a_long_chain_of_updates():
+    def fn(x):
+        for k in range(600):
+            x = x.at[k % 7].set(k)
+        return x[9], x[3]
+
+    x = numbers(10)
+    assert_close(between_guards(fn, x), fn(jnp.asarray(x)))

@@ -115,6 +115,8 @@ class Machine:
     dispatch: float = 256  # for XLA to start one of its kernels
     library_call: float = 2048
     batched_product: float = 256  # for each matrix
+    library_element: float = 64  # of a function that the C library works out
+    most_register_elements: int = 64
     native_step: float = 12
     native_element: float = 0.25  # of one operation on an array that lies in the cache
     looped_element_factor: float = 2.5  # XLA copies a loop's arrays, and uses narrower vectors

@@ -24,6 +24,7 @@ _LEFT_TO_XLA = frozenset(
 _FREE = ops.RESHAPES | ops.COPIES | {"stop_gradient", "name", "random_wrap", "random_unwrap"}
 _FUSED_BY_XLA = ops.ELEMENTWISE | ops.CUTS | ops.JOINS | {"transpose", "iota", "rev", "pad"}
 _READS_A_PART = ops.PICKS | ops.CUTS
+_BY_THE_C_LIBRARY = frozenset({"tan", "atan", "atan2", "asin", "acos", "cbrt", "lgamma"})
 _RANDOM = frozenset({"random_bits", "random_split", "random_fold_in", "threefry2x32"})
 HIDDEN_LOOPS = frozenset({"random_gamma", "igamma", "igammac", "regularized_incomplete_beta"})
 _ELEMENT_TYPES = frozenset(
@@ -196,7 +197,22 @@ class Estimator:
         arithmetic = node.inputs[-1].size * min(matrices.shape[-2:]) * machine.native_element
         calls = math.prod(matrices.shape[:-2])
         in_xla = machine.library_call * (1 + calls / 2) + arithmetic / 2
-        return Cost(in_xla, machine.native_step * matrices.shape[-1] * 4 + arithmetic)
+        side = min(matrices.shape[-2:])
+        if calls < _LANES / 2 and matrices.size > machine.most_register_elements:
+            # With no batch to fill the lanes, each step gathers a column and makes several passes.
+            arithmetic = 4 * arithmetic + calls * side * (20 * machine.native_step + 24 * side)
+        return Cost(in_xla, machine.native_step * side * 4 + arithmetic)
+
+    def _of_sort(self, node: Node, elements: int) -> Cost:
+        """A kernel sorts with a network, even for `top_k`, where XLA needs only one pass."""
+        machine = self._machine
+        levels = math.log2(max(2, node.inputs[0].shape[node.params.get("dimension", -1)]))
+        rounds = levels * (levels + 1) / 2
+        native = rounds * (4 * machine.native_step + 2 * elements * machine.gathered_element)
+        each = (
+            machine.gathered_element if node.op == "top_k" else levels * machine.sorted_id_per_level
+        )
+        return Cost(machine.library_call + elements * each, native)
 
     def _of_elements(self, node: Node, elements: int) -> Cost:
         machine, op = self._machine, node.op
@@ -207,7 +223,10 @@ class Estimator:
         if op in _RANDOM:
             kernels, each = 8, 16 * each
         elif op in ("sort", "top_k"):
-            each *= 16 * math.log2(max(2, *node.inputs[0].shape))
+            return self._of_sort(node, elements)
+        elif op in _BY_THE_C_LIBRARY or (op == "pow" and node.outputs[0].dtype == np.float64):
+            work = elements * machine.library_element
+            return Cost(kernels * machine.dispatch + work, machine.native_step + work)
         elif op == "gather" or op.startswith("scatter"):
             each *= machine.gathered_element
         work = elements * each
