@@ -20,6 +20,7 @@ from lowering.native.program import (
     Value,
     along,
     axes_used,
+    bounds,
     new_op,
     uniform,
     viewed,
@@ -114,12 +115,24 @@ def _ends_with_last_member(loop: Op) -> bool:
         return False
     if goes_on in body.results or any(goes_on in op.inputs for op in (*test.walk(), *body.walk())):
         return False
+    if not _shows_everything(running):
+        return False
     return all(
         result.kind == "select"
         and viewed(result.inputs[0])[0] is viewed(running)[0]
         and result.inputs[2] is parameter
         for parameter, result in zip(body.parameters, body.results, strict=True)
     )
+
+
+def _shows_everything(value: Value) -> bool:
+    """Whether `value` has every element of what it may be a view of."""
+    source, axis_map = viewed(value)
+    long = [(size, index) for size, index in zip(source.shape, axis_map, strict=True) if size > 1]
+    is_whole = all(bounds(index, value.shape) == (0, size - 1) for size, index in long)
+    steps = [term for _, index in long for term in index.terms]
+    is_plain = len(steps) == len(long) == len(dict(steps)) and all(step == 1 for _, step in steps)
+    return is_whole and is_plain
 
 
 class _Links:

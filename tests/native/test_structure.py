@@ -190,7 +190,14 @@ def test_a_loop_that_only_looks_batched_runs_every_member_to_the_end():
     def fn(x):
         return lax.while_loop(lambda x: (x < 100).any(), lambda x: x + 1, x)
 
-    assert_like_xla(fn, np.arange(100, dtype=np.int32))
+    def by_one_column(x):
+        return lax.while_loop(
+            lambda x: (x < 99)[:, 0].any(), lambda x: lax.select(x < 99, x + 1, x), x
+        )
+
+    counting = np.arange(100, dtype=np.int32)
+    assert_like_xla(fn, counting)
+    assert_like_xla(by_one_column, np.stack([counting, counting * 0], 1))
 
 
 def test_a_long_body_is_cut_into_functions():
