@@ -127,6 +127,37 @@ def test_large_arrays_get_right_values_from_the_quick_forms(rule, written, stabl
     np.testing.assert_array_equal(np.isnan(step(spoilt)), np.isnan(stable(spoilt)))
 
 
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16", "float32"])
+@pytest.mark.parametrize(
+    ("written", "stable"),
+    [
+        (lambda x: log(1 + exp(x)), jax.nn.softplus),
+        (lambda x: jnp.log1p(exp(x)), jax.nn.softplus),
+        (lambda x: log(jax.nn.sigmoid(x)), jax.nn.log_sigmoid),
+        (lambda x: jnp.log1p(-jax.nn.sigmoid(x)), lambda x: jax.nn.log_sigmoid(-x)),
+    ],
+)
+def test_the_quick_forms_are_right_on_both_sides_of_an_overflow(written, stable, dtype):
+    x = jnp.append(jnp.linspace(-128, 128, 8193), array([-inf, inf])).astype(dtype)
+    ours = tracer.compile(written)(x).astype(np.float32)
+    rounding = 2 * float(jnp.finfo(dtype).eps)
+    np.testing.assert_allclose(ours, stable(x.astype(np.float32)), rtol=rounding, atol=rounding)
+
+
+def test_the_logarithm_of_a_large_sigmoid_reuses_it_only_if_it_is_needed_anyway():
+    def logarithms(x):
+        return log(jax.nn.sigmoid(x)), log(1 - jax.nn.sigmoid(x))
+
+    def with_sigmoid(x):
+        return *logarithms(x), jax.nn.sigmoid(x)
+
+    expected = jax.nn.log_sigmoid(LARGE), jax.nn.log_sigmoid(-LARGE)
+    for fn, divisions in ((logarithms, 0), (with_sigmoid, 1)):
+        step = tracer.compile(fn)
+        assert_same(step(LARGE)[:2], expected, rtol=2e-6)
+        assert step.lower(LARGE).as_text().count("stablehlo.divide") == divisions
+
+
 def test_a_gradient_does_not_depend_on_the_size():
     slope = jax.jit(tracer.grad(lambda x: log(1 + exp(x)).sum()))(LARGE)
     assert_same(slope, jax.nn.sigmoid(LARGE), rtol=1e-6)

@@ -77,9 +77,11 @@ def log_one_plus_exp(found: _Softplus, node: Node, arrays: Arrays) -> Array:
         return fit(_softplus(x), node)
     # From some x on, the result is x. A select here would keep XLA from fusing a sum that follows.
     operand = arrays[node.inputs[0]]
-    bend = 10 if jnp.float16 in (found.x.dtype, operand.dtype) else 64
-    capped = node.primitive.bind(jnp.minimum(operand, math.exp(bend)), **node.params)
-    return jnp.maximum(capped, fit(x, node))
+    largest = min(float(jnp.finfo(each.dtype).max) for each in (found.x, operand))
+    bend = math.floor(math.log(largest)) - 1
+    # The operand is never negative. Its `abs` only keeps this rule from matching its own result.
+    as_written = node.primitive.bind(jnp.abs(operand), **node.params)
+    return jnp.minimum(as_written, jnp.maximum(fit(x, node), bend))
 
 
 class _Sigmoid(NamedTuple):
@@ -117,6 +119,18 @@ class _LogSigmoid(NamedTuple):
     sigmoid: _Sigmoid
     of_complement: bool
     is_large: bool
+    is_needed_anyway: bool  # the sigmoid, by something other than a logarithm
+
+
+def _has_other_readers(value: Value, site: Site) -> bool:
+    """Other than logarithms of it or of its complement."""
+    readers = site.readers.get(value, [])
+    return site.uses(value) > len(readers) or any(
+        _has_other_readers(each.outputs[0], site)
+        if each.op == "neg" or (each.op == "sub" and site.constant(each.inputs[0]) == 1)
+        else each.op not in _LOGARITHMS
+        for each in readers
+    )
 
 
 def _log_sigmoid(site: Site) -> _LogSigmoid | None:
@@ -129,7 +143,8 @@ def _log_sigmoid(site: Site) -> _LogSigmoid | None:
             return None
         sigmoid = found["sigmoid"]
     require_fixed_layouts(site)
-    return _LogSigmoid(sigmoid, of_complement, is_large(sigmoid.x, site))
+    is_needed_anyway = _has_other_readers(sigmoid.value, site)
+    return _LogSigmoid(sigmoid, of_complement, is_large(sigmoid.x, site), is_needed_anyway)
 
 
 @node_rule(_LOGARITHMS, _log_sigmoid, partitionable=True)
@@ -141,7 +156,10 @@ def log_of_sigmoid(found: _LogSigmoid, node: Node, arrays: Arrays) -> Array:
         return fit(-_softplus(x if is_of_minus_x else -x), node)
     # log(sigmoid(x)) = min(x, 0) + log(sigmoid(|x|)), and a cross-entropy's two terms share that.
     sigmoid = arrays[found.sigmoid.value]
-    if node.op == "log":
+    if not found.is_needed_anyway:
+        small = lax.exp(-jnp.abs(x))
+        of_larger = -(lax.log(1 + small) if node.op == "log" else lax.log1p(small))
+    elif node.op == "log":
         of_larger = lax.log(jnp.maximum(sigmoid, 1 - sigmoid))
     else:
         of_larger = lax.log1p(-jnp.minimum(sigmoid, 1 - sigmoid))
