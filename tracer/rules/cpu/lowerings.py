@@ -17,13 +17,14 @@ from tracer.rewrites.site import Site
 
 
 def _cumsum_costs(context: lowering.Context, node: Node, machine: Machine) -> Iterator[Estimate]:
-    (x,) = node.inputs
-    length = x.shape[node.params["axis"]]
-    yield Range("each sum has {} terms", length, least=machine.least_cumsum_length)
+    (x,), axis = node.inputs, node.params["axis"]
+    yield Range("each sum has {} terms", x.shape[axis], least=machine.least_cumsum_length)
     yield Range("the array has {} elements", x.size, least=machine.least_cumsum_elements)
-    if math.prod(x.shape[: node.params["axis"]]) > 1:
-        reason = "it would transpose an array that does not fit in the cache"
-        yield Limit(x.size * x.dtype.itemsize, machine.cache_bytes, reason)
+    if math.prod(x.shape[:axis]) > 1:
+        # Along a middle axis there is so little to gain that the result and its copy must fit too.
+        copies = 4 if math.prod(x.shape[axis + 1 :]) > 1 else 2
+        reason = "it would transpose an array whose copies do not fit in the cache"
+        yield Limit(copies * x.size * x.dtype.itemsize, machine.cache_bytes, reason)
 
 
 def _pooling_costs(context: lowering.Context, node: Node, machine: Machine) -> Iterator[Estimate]:
