@@ -127,7 +127,7 @@ def reorder_products(pick: Pick, n: int) -> Program:
 
 @for_rule
 def slice_first(pick: Pick, n: int) -> Program:
-    rows, depth, share = pick(1, 64), pick(64, 512), pick(4, 16)
+    rows, depth, share = pick(1, 64), pick(64, 512), pick(8, 32)
     if pick(False, True):
         return Program(lambda x, w: (x @ w)[:, :n], [(rows, depth), (depth, share * n)])
     return Program(lambda w, x: (w @ x)[:n], [(share * n, depth), (depth, rows)])
