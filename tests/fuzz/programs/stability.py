@@ -17,8 +17,16 @@ def _exponentials(p, shape):
     x = p.array(shape, dtype, among=(*np.arange(middle - 2, middle + 2, 0.25), *far))
     cast = p.pick(x.dtype, x.dtype, np.float32, np.float32)
     if dtype is not np.float32:
-        p.tolerance = 4e-2 if cast == x.dtype else 5e-4 if dtype is jnp.bfloat16 else 3e-4
-    return x, lambda x: exp(x).astype(cast) if x.dtype.itemsize < 4 else exp(x)
+        p.tolerance = 4e-2
+
+    def cast_exp(x):
+        if x.dtype.itemsize >= 4:
+            return exp(x)
+        if cast != x.dtype:  # a program that never casts rounds each step to the narrow type
+            p.tolerance = 5e-4 if dtype is jnp.bfloat16 else 3e-4
+        return exp(x).astype(cast)
+
+    return x, cast_exp
 
 
 def sigmoids(p):
@@ -36,7 +44,7 @@ def sigmoids(p):
         lambda x: e(x) / (1 + e(x)),
         lambda x: y / (1 + exp(-jnp.maximum(x, -88).astype(y.dtype))),
         lambda x: log(e(x) + e(-x)),
-        lambda x: lax.div(100, 1 + whole(x)),
+        lambda x: lax.div(np.int32(100), 1 + whole(x)),
         lambda x: log(1 + whole(x)),
     )
     return p.somewhere(form, x)
@@ -46,11 +54,17 @@ def sums_of_exponentials(p):
     x, e = _exponentials(p, p.shape(1, 2, 3))
     x = jnp.maximum(x, -80)  # a sum that is about to underflow has few digits
     axis = p.axis(x)
+
+    def softmax(x):
+        # Dividing by a sum near its overflow, jax.jit gives zero for a term that is not small.
+        x = jnp.where((x > 80) & (x < 90), 80, x)
+        return e(x) / e(x).sum(axis, keepdims=True)
+
     form = p.pick(
         lambda x: log(e(x).sum(axis)),
         lambda x: log(e(x).mean(axis, keepdims=True)),
-        lambda x: log(e(x[..., None] - x[..., None, :] / 4).sum(-1)),
-        lambda x: e(x) / e(x).sum(axis, keepdims=True),
+        lambda x: log(e(x[..., None] - jnp.floor(x[..., None, :] / 4)).sum(-1)),  # exactly
+        softmax,
         lambda x: log(jnp.flip(e(x / 4) / e(x / 4).sum(axis, keepdims=True))),
         lambda x: log(jax.nn.softmax(x.astype(e(x).dtype) / 4, axis)),
         lambda x: log(exp(jnp.clip(x, 0, 2)).astype(np.int32).sum(axis)),
