@@ -81,6 +81,13 @@ def test_near_misses_and_stable_forms_are_left(near_miss):
     assert not fired(near_miss, normal(3, 3))
 
 
+def test_a_sum_that_overflows_alone_does_not_make_a_softmax_zero():
+    x = jnp.full(4, 88, np.float32)
+    assert not jax.jit(by_hand_softmax)(x).any()
+    assert_same(tracer.compile(by_hand_softmax)(x), jnp.full_like(x, 0.25))
+    tracer.verify(by_hand_softmax, x)
+
+
 def test_the_value_is_stabilised_too():
     assert tracer.value_and_grad(lambda x: log(1 + exp(x)))(100.0) == (100, 1)
     assert tracer.differentiable(lambda x: log(1 + exp(x)))(100.0) == 100
