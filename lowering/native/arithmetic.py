@@ -179,6 +179,10 @@ def _power(builder: Builder, x: Value, y: Value) -> Value | None:
         return apply(builder, "exponential", apply(builder, "multiply", x.inputs[0], y))
     if _is(y, 2):
         return apply(builder, "multiply", x, x)
+    if _is(y, 0.5):
+        is_lowest = apply(builder, "compare", x, -math.inf, detail="eq")
+        root = apply(builder, "abs", apply(builder, "sqrt", x))
+        return apply(builder, "select", is_lowest, math.inf, root)
     if _is(y, 3):
         return apply(builder, "multiply", x, apply(builder, "multiply", x, x))
     return apply(builder, "divide", 1, x) if _is(y, -1) else None

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from lowering.native import shapes
-from lowering.native.arithmetic import apply, fold, monoid, neutral, reduce
+from lowering.native.arithmetic import apply, fold, inline, monoid, neutral, reduce
 from lowering.native.builder import Builder
 from lowering.native.program import Affine, Block, Shape, Value, uniform
 
@@ -57,8 +58,10 @@ def reduce_window(
     combiner: Block,
 ) -> list[Value]:
     kind = monoid(combiner)
-    if kind is not None and uniform(starts[0]) == neutral(kind, starts[0].dtype):
-        running = _running(builder, kind, operands[0], starts[0], windows)
+    # The one other combiner that JAX accumulates with is `logaddexp`.
+    least = neutral(kind, starts[0].dtype) if kind else -math.inf
+    if len(operands) == 1 and uniform(starts[0]) == least:
+        running = _running(builder, combiner, operands[0], starts[0], windows)
         if running is not None:
             return [running]
     rank = len(shape)
@@ -76,7 +79,7 @@ def reduce_window(
 
 
 def _running(
-    builder: Builder, kind: str, value: Value, start: Value, windows: Sequence[Window]
+    builder: Builder, combiner: Block, value: Value, start: Value, windows: Sequence[Window]
 ) -> Value | None:
     """A cumulative sum or the like, in steps that each double the reach, if it is one."""
     still = Window(1, 1, 1, (0, 0, 0))
@@ -91,5 +94,5 @@ def _running(
     for level in range((length - 1).bit_length()):
         shift = 1 << level if windows[axis] == forward else -(1 << level)
         widths = [(shift, -shift, 0) if a == axis else (0, 0, 0) for a in range(value.rank)]
-        value = apply(builder, kind, shapes.pad(builder, value, start, widths), value)
+        (value,) = inline(builder, combiner, [shapes.pad(builder, value, start, widths), value])
     return value

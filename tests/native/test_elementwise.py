@@ -84,7 +84,7 @@ def test_functions_agree_at_the_edges(dtype):
     assert_agree(named("rem nextafter"), *pairs(dtype))
     # Whether XLA flushes a denormal on its way to the C library differs between its versions.
     x, y = (np.where(np.abs(each) < np.finfo(dtype).tiny, 0, each) for each in pairs(dtype))
-    assert_agree(named("cbrt sin tan exp2") | {"log2": jnp.log2}, x, ulps=8)
+    assert_agree(named("cbrt sin tan exp2") | {"log2": jnp.log2, "root": lambda x: x**0.5}, x, ulps=8)
     assert_agree(named("pow atan2"), x, y, ulps=4)
 
 

@@ -64,6 +64,10 @@ def test_reductions(shape, dtype):
     assert_like_xla(fn, numbers(shape, dtype))
 
 
+def test_a_running_log_of_summed_exponentials():
+    assert_like_xla(lambda x: lax.cumlogsumexp(x, 1), numbers((3, 70)), ulps=8)
+
+
 def test_reductions_carry_nan():
     x = numbers((20, 40))
     x[3, 39] = x[4, 0] = np.nan

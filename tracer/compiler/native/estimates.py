@@ -224,6 +224,10 @@ class Estimator:
             kernels, each = 8, 16 * each
         elif op in ("sort", "top_k"):
             return self._of_sort(node, elements)
+        elif op.startswith(("reduce_window", "cum")):
+            window = math.prod(node.params.get("window_dimensions", ()))
+            work = elements * each * (window if window > 1 else 2 * math.log2(2 + elements))
+            return Cost(machine.dispatch + work, machine.native_step + work)
         elif op in _BY_THE_C_LIBRARY or (op == "pow" and node.outputs[0].dtype == np.float64):
             work = elements * machine.library_element
             return Cost(kernels * machine.dispatch + work, machine.native_step + work)
