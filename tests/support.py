@@ -10,6 +10,7 @@ from pathlib import Path
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 
 import tracer
@@ -36,7 +37,13 @@ def fire_wherever_legal(patch, native=False, **constants):
 
 
 def with_constants(patch, **constants):
-    patch.setitem(MACHINES, "cpu", replace(CPU, **constants))
+    patch.setitem(MACHINES, "cpu", replace(MACHINES["cpu"], **constants))
+
+
+@pytest.fixture(autouse=True)
+def without_native_kernels(monkeypatch):
+    """For the tests of other rules, whose small loops would all become kernels."""
+    with_constants(monkeypatch, least_native_share=math.inf)
 
 
 def normal(*shape, seed=0, dtype=np.float32):

@@ -1,8 +1,4 @@
-"""Builds elementwise operations and reductions, simplified as XLA simplifies them.
-
-Some of XLA's simplifications decide whether a program overflows: `log(exp(x))` is `x` under
-`jax.jit`, however large `x` is. A kernel must not give an infinity where XLA gives a number.
-"""
+"""Builds elementwise operations and reductions, without the work that changes nothing."""
 
 from __future__ import annotations
 
@@ -25,7 +21,7 @@ from lowering.native.program import (
     uniform,
     viewed,
 )
-from lowering.native.shapes import MOST_FOLDED, reshape
+from lowering.native.shapes import MOST_FOLDED
 
 _ON_INTEGERS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
@@ -122,52 +118,8 @@ def _subtract(_: Builder, x: Value, y: Value) -> Value | None:
     return x if _is(y, 0) else None
 
 
-def _multiply(builder: Builder, x: Value, y: Value) -> Value | None:
-    if x.kind == y.kind == "exponential":
-        return apply(builder, "exponential", apply(builder, "add", *x.inputs, *y.inputs))
+def _multiply(_: Builder, x: Value, y: Value) -> Value | None:
     return x if _is(y, 1) else y if _is(x, 1) else None
-
-
-def masked_product(builder: Builder, x: Value, y: Value) -> Value | None:
-    """XLA makes a select of a product with a cast boolean, so a NaN behind the mask vanishes."""
-    for mask, other in ((x, y), (y, x)):
-        if mask in builder.cast_from_boolean:
-            return apply(builder, "select", builder.cast_from_boolean[mask], other, 0)
-    return None
-
-
-def _divide(builder: Builder, x: Value, y: Value) -> Value | None:
-    if x.dtype.kind != "f":
-        return None
-    if x.kind == y.kind == "exponential":
-        return apply(builder, "exponential", apply(builder, "subtract", *x.inputs, *y.inputs))
-    if y.kind == "exponential":
-        inverse = apply(builder, "exponential", apply(builder, "negate", *y.inputs))
-        return apply(builder, "multiply", x, inverse)
-    divisor = uniform(y)
-    limits = np.finfo(y.dtype)
-    if divisor is not None and limits.tiny <= abs(divisor) <= 1 / limits.tiny:
-        return apply(builder, "multiply", x, 1 / divisor)
-    return None
-
-
-def _log(builder: Builder, x: Value) -> Value | None:
-    if x.kind == "power":
-        base, exponent = x.inputs
-        logarithm = apply(builder, "log", apply(builder, "abs", base))
-        is_zero = apply(builder, "compare", exponent, 0, detail="eq")
-        return apply(builder, "select", is_zero, 0, apply(builder, "multiply", logarithm, exponent))
-    flat = builder.reshaped_from.get(x, x)
-    source, axis_map = viewed(flat)
-    if source.kind != "exponential":
-        return None
-    return reshape(builder, builder.view(source.inputs[0], flat.shape, axis_map), x.shape)
-
-
-def _sqrt(builder: Builder, x: Value) -> Value | None:
-    if x.kind == "multiply" and x.inputs[0] is x.inputs[1]:
-        return apply(builder, "abs", x.inputs[0])
-    return None
 
 
 def _power(builder: Builder, x: Value, y: Value) -> Value | None:
@@ -175,8 +127,6 @@ def _power(builder: Builder, x: Value, y: Value) -> Value | None:
         return builder.full(x.shape, 1, x.dtype)
     if _is(y, 1):
         return x
-    if x.kind == "exponential":
-        return apply(builder, "exponential", apply(builder, "multiply", x.inputs[0], y))
     if _is(y, 2):
         return apply(builder, "multiply", x, x)
     if _is(y, 0.5):
@@ -204,9 +154,6 @@ _SIMPLIFIERS: dict[str, Callable[..., Value | None]] = {
     "add": _add,
     "subtract": _subtract,
     "multiply": _multiply,
-    "divide": _divide,
-    "log": _log,
-    "sqrt": _sqrt,
     "power": _power,
     "select": _select,
     "and": _and,

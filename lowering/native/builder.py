@@ -43,9 +43,18 @@ class _Open:
 
 
 class Builder:
-    """Adds operations to `block`, or to a loop or branch in it."""
+    """Adds operations to `block`, or to a loop or branch in it.
 
-    def __init__(self, types: Iterable[tuple[Shape, np.dtype]]) -> None:
+    Attributes:
+        cancels_exponentials: Whether this XLA takes `log(exp(x))` for `x`, and so on.
+        literals: The constants that the program spelled out, as against those worked out here.
+    """
+
+    def __init__(
+        self, types: Iterable[tuple[Shape, np.dtype]], cancels_exponentials: bool = False
+    ) -> None:
+        self.cancels_exponentials = cancels_exponentials
+        self.literals: set[Value] = set()
         self.block = Block([Value(shape, dtype) for shape, dtype in types])
         self.reshaped_from: dict[Value, Value] = {}
         self.cast_from_boolean: dict[Value, Value] = {}

@@ -46,15 +46,16 @@ def _compiler_digest() -> bytes:
 class Draft:
     """A kernel whose code is written, but is compiled only when a program needs it.
 
-    It changes `module`.
+    It changes `module`. `cancels_exponentials` says whether XLA takes `log(exp(x))` for `x`.
 
     Raises:
         UnsupportedError: If the module holds something that kernels do not cover.
     """
 
-    def __init__(self, module: ir.Module) -> None:
+    def __init__(self, module: ir.Module, cancels_exponentials: bool) -> None:
         text = str(module.operation.get_asm(enable_debug_info=False))
-        self.key = hashlib.sha256(_compiler_digest() + text.encode()).hexdigest()
+        content = f"{cancels_exponentials} {text}".encode()
+        self.key = hashlib.sha256(_compiler_digest() + content).hexdigest()
         self._kernel = runtime.loaded(self.key)
         self._object_file: Callable[[], bytes]
         if self._kernel is not None:
@@ -64,7 +65,9 @@ class Draft:
             self.interface = Interface(**json.loads(header))
             self._object_file = lambda: object_file
         else:
-            source = write_kernel(read(module), machine_code.host().vector_bytes)
+            source = write_kernel(
+                read(module, cancels_exponentials), machine_code.host().vector_bytes
+            )
             self.interface = source.interface
             self._object_file = functools.partial(self._compile, source)
 

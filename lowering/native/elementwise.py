@@ -124,7 +124,7 @@ _INTRINSICS = {
     "round_nearest_afz": "round",
     "fma": "fma",
 }
-_FROM_C_LIBRARY = ("tan", "atan2", "cbrt", "lgamma")
+_FROM_C_LIBRARY = ("cbrt", "lgamma")
 _INLINE_FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "exponential": functions.exp,
     "exponential_minus_one": functions.expm1,
@@ -135,6 +135,8 @@ _INLINE_FUNCTIONS: dict[str, Callable[..., Reg]] = {
     "tanh": functions.tanh,
     "sine": functions.sin,
     "cosine": functions.cos,
+    "tan": functions.tan,
+    "atan2": functions.atan2,
     "power": functions.power,
 }
 _ON_FLOATS: dict[str, Callable[..., Reg]] = {

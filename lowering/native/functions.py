@@ -243,3 +243,32 @@ def remainder(x: Reg, y: Reg) -> Reg:
         return ~(is_usual & step.compare("ge", least))
 
     return library.for_rare_lanes("fmod", usual, is_rare, x, y)
+
+
+def tan(x: Reg) -> Reg:
+    def usual(x: Reg) -> Reg:
+        return _is_tiny(x).select(x, _sine(x, 0) / _sine(x, 1))
+
+    return library.for_rare_lanes("tan", usual, _is_far, x)
+
+
+def atan2(y: Reg, x: Reg) -> Reg:
+    def usual(y: Reg, x: Reg) -> Reg:
+        rise, run = y.intrinsic("fabs"), x.intrinsic("fabs")
+        is_steep = rise.compare("gt", run)
+        less, more = is_steep.select(run, rise), is_steep.select(rise, run)
+        # Past π/8, measure from the diagonal.
+        is_past = less.compare("gt", more * math.tan(math.pi / 8))
+        t = is_past.select(less - more, less) / is_past.select(less + more, more)
+        terms = range(1, 9 if x.dtype == FLOAT32 else 20)
+        angle = t * (t * t) * _polynomial(t * t, [(-1) ** k / (2 * k + 1) for k in terms]) + t
+        angle = is_past.select(angle + math.pi / 4, angle)
+        angle = is_steep.select(math.pi / 2 - angle, angle)
+        return x.compare("lt", 0.0).select(math.pi - angle, angle).intrinsic("copysign", y)
+
+    def is_rare(y: Reg, x: Reg) -> Reg:
+        size = y.intrinsic("fabs") + x.intrinsic("fabs")
+        info = np.finfo(x.dtype)
+        return ~(size.compare("gt", info.tiny / info.eps) & size.compare("lt", math.inf))
+
+    return library.for_rare_lanes("atan2", usual, is_rare, library.flushed(y), library.flushed(x))

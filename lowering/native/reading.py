@@ -21,7 +21,7 @@ _MOST_UNROLLED_INSTRUCTIONS = 600
 _CALLEE = {"call": "callee", "composite": "decomposition"}
 
 
-def read(module: ir.Module) -> Block:
+def read(module: ir.Module, cancels_exponentials: bool = False) -> Block:
     """The program of `module`'s main function.
 
     Raises:
@@ -29,7 +29,7 @@ def read(module: ir.Module) -> Block:
     """
     parser = Parser(module)
     main = parser.function("main")
-    builder = Builder(main.types)
+    builder = Builder(main.types, cancels_exponentials)
     builder.block.results = _Reader(parser, builder).run(main, builder.block.parameters, {})
     prune(builder.block)
     return builder.block

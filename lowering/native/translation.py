@@ -9,7 +9,8 @@ import numpy as np
 from jax.extend.mlir.dialects import stablehlo
 
 from lowering.native import elementwise, indexing, linalg, shapes, sorting, special, windows
-from lowering.native.arithmetic import apply, fold, masked_product, reduce
+from lowering.native.algebra import as_xla_has_it, masked_product
+from lowering.native.arithmetic import apply, fold, reduce
 from lowering.native.arrays import Array
 from lowering.native.builder import Builder
 from lowering.native.parsing import Instruction
@@ -18,6 +19,7 @@ from lowering.native.program import BOOL, INT64, Block, UnsupportedError, Value,
 Inputs = Sequence[Value]
 Translator = Callable[[Builder, Instruction, Inputs, Sequence[Block]], Value | Sequence[Value]]
 
+_KEEP_LITERALS = ("constant", "broadcast_in_dim", "convert", "reshape")
 _TRANSLATORS: dict[str, Translator] = {}
 
 
@@ -34,6 +36,8 @@ def translate(builder: Builder, op: Instruction, inputs: Inputs, blocks: Sequenc
     if op.name not in _TRANSLATORS:
         raise UnsupportedError(op.name)
     results = _TRANSLATORS[op.name](builder, op, inputs, blocks)
+    if isinstance(results, Value) and op.name in _KEEP_LITERALS and builder.literals >= {*inputs}:
+        builder.literals.add(results)
     return [results] if isinstance(results, Value) else results
 
 
@@ -41,8 +45,7 @@ def translate(builder: Builder, op: Instruction, inputs: Inputs, blocks: Sequenc
 def _elementwise(builder: Builder, op: Instruction, inputs: Inputs, _: object) -> Value:
     if op.name == "power" and inputs[0].dtype.kind != "f":
         raise UnsupportedError("power of integers")
-    masked = masked_product(builder, *inputs) if op.name == "multiply" else None
-    return masked or apply(builder, op.name, *inputs)
+    return as_xla_has_it(builder, op.name, inputs) or apply(builder, op.name, *inputs)
 
 
 @_translates("logistic")

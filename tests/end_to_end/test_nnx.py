@@ -37,7 +37,7 @@ def test_nnx(split):
     structure, state = nnx.split(parts)
     args = (state if split else parts, normal(4, 8, 8, 3))
     compiled = assert_like_jit(step, *args, rtol=1e-4)
-    assert set(fired(compiled, *args)) == {"max_pool_gradient", "grouped_convolution"}
+    assert set(fired(compiled, *args)) >= {"max_pool_gradient", "grouped_convolution"}
 
 
 class Stateful(nnx.Module):

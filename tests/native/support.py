@@ -23,7 +23,7 @@ def stablehlo(fn, *args):
 def natively(fn, *args):
     """A function like `fn` for arguments like `args`, with no rewrite and no choice of regions."""
     jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(*args)
-    draft = Draft(stablehlo(fn, *args))
+    draft = Draft(stablehlo(fn, *args), compat.CANCELS_EXPONENTIALS)
 
     @jax.jit
     def run(*args):

@@ -84,7 +84,9 @@ def test_functions_agree_at_the_edges(dtype):
     assert_agree(named("rem nextafter"), *pairs(dtype))
     # Whether XLA flushes a denormal on its way to the C library differs between its versions.
     x, y = (np.where(np.abs(each) < np.finfo(dtype).tiny, 0, each) for each in pairs(dtype))
-    assert_agree(named("cbrt sin tan exp2") | {"log2": jnp.log2, "root": lambda x: x**0.5}, x, ulps=8)
+    assert_agree(
+        named("cbrt sin tan exp2") | {"log2": jnp.log2, "root": lambda x: x**0.5}, x, ulps=8
+    )
     assert_agree(named("pow atan2"), x, y, ulps=4)
 
 
@@ -98,7 +100,9 @@ def test_special_functions_agree(dtype):
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
-@pytest.mark.parametrize("name", ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos"])
+@pytest.mark.parametrize(
+    "name", ["exp", "expm1", "log", "log1p", "tanh", "sin", "cos", "tan", "atan"]
+)
 def test_inline_functions_are_within_three_units_in_the_last_place(name, dtype):
     rng, info = np.random.default_rng(0), np.finfo(dtype)
     anywhere = np.exp(rng.uniform(np.log(info.tiny), np.log(info.max), 20_000))
@@ -124,7 +128,7 @@ def test_bits_are_regrouped_between_widths():
     assert_agree(casts, x)
 
 
-def test_what_xla_simplifies_does_not_overflow():
+def test_it_overflows_and_hides_nan_where_xla_does():
     x, y = np.float32([200, 1e30, -3, 0]), np.float32([-199, 1e30, np.inf, np.nan])
     functions = {
         "log of exp": lambda x, y: jnp.log(jnp.exp(x)),
@@ -151,6 +155,11 @@ def test_remainders_are_exact(dtype):
         rng.random(y.shape) < 0.5, near_multiples, rng.normal(0, 50, y.shape).astype(dtype)
     )
     assert_agree(named("rem"), x, y)
+
+
+def test_a_quotient_by_a_count_is_exact():
+    x = np.arange(1, 200, dtype=np.float32)
+    assert_agree({"quotient": lambda x: x / jnp.arange(1.0, 200, dtype=x.dtype)}, x)
 
 
 def test_random_bits_are_identical():

@@ -46,14 +46,18 @@ def test_an_argument_is_overwritten_only_if_it_is_donated(donated):
 
 
 @pytest.mark.eight_devices
-def test_in_a_shard_map():
+@pytest.mark.parametrize("has_callback", [False, True])
+def test_in_a_shard_map(has_callback):
     mesh = jax.make_mesh((8,), ("x",), axis_types=(jax.sharding.AxisType.Auto,))
 
     def body(ys):
         def step(x, y):
+            if has_callback:
+                lax.cond(x[0] > 1e9, lambda: jax.debug.print("{}", x), lambda: None)
             return jnp.linalg.solve(jnp.eye(2) * 3 + jnp.outer(y, y), x + y), x
 
-        return lax.psum(lax.scan(step, ys[0], ys + lax.axis_index("x"))[1], "x")
+        xs = lax.scan(step, ys[0], ys + lax.axis_index("x"))[1]
+        return lax.psum(xs + jnp.searchsorted(jnp.arange(3.0), ys), "x")
 
     fn = jax.shard_map(body, mesh=mesh, in_specs=P("x"), out_specs=P())
     compiled = assert_like_jit(fn, normal(800, 2), rtol=1e-5)

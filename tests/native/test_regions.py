@@ -117,3 +117,12 @@ def test_a_loop_whose_time_goes_to_what_xla_does_better_stays_there(quicker_in_x
         return lax.scan(lambda x, _: (x + quicker_in_xla(x), None), x, length=100)[0]
 
     assert "while" in tracer.compile(fn).lower(normal(30, 30)).as_text()
+
+
+def test_functions_that_jax_expands_only_when_it_lowers_them():
+    def fn(ys):
+        return filtering(
+            ys, lambda c: c + jnp.interp(c[0, 0], jnp.arange(5.0), jnp.arange(5.0) / 9)
+        )
+
+    assert "while" not in assert_like_jit(fn, OBSERVATIONS, rtol=1e-5).lower(OBSERVATIONS).as_text()

@@ -1,6 +1,7 @@
 """The HTML report."""
 
 import itertools
+import math
 import runpy
 from html.parser import HTMLParser
 
@@ -10,7 +11,7 @@ import numpy as np
 from jax import P, lax
 
 import tracer
-from tests.support import normal, pool_gradient, seeds
+from tests.support import normal, pool_gradient, seeds, with_constants
 from tracer.reporting import boxes, drawing, layout
 
 
@@ -71,7 +72,9 @@ def test_the_users_text_stays_text(tmp_path):
     assert any(text.endswith(f"# {hostile}") for text in page_of(fn, {0: normal(2)}).texts)
 
 
-def test_a_large_graph_is_folded_by_scope():
+def test_a_large_graph_is_folded_by_scope(monkeypatch):
+    with_constants(monkeypatch, least_native_share=math.inf)  # a kernel has a picture of its own
+
     def loss(weights, x):
         for depth, each in enumerate(weights):
             with jax.named_scope(f"layer{depth}"):

@@ -123,6 +123,10 @@ def _product(p, x, pool):
 
 
 def _place(p, x, pool):
+    if p.chance(0.25):
+        counting = np.arange(min(x.shape[-2:]))
+        lines = [p.pick(counting, counting[::-1], counting * 0, counting**2) for _ in x.shape[-2:]]
+        return (..., *lines)
     index = _index(p, pool, p.pick((), (), (3,), (20,)))
     return (*[slice(None)] * (p.axis(x) % x.ndim), index)
 

@@ -14,8 +14,16 @@ from tracer.ir import compat
 from tracer.ir.graph import Graph, Node, Value
 from tracer.ir.jaxprs import to_jaxpr_without_constants
 
-native_p = core.Primitive("tracer_native")
-native_p.multiple_results = True
+
+class _Region(core.Primitive):
+    multiple_results = True
+
+    def is_high(self, *_: Any, **__: Any) -> bool:
+        """Whatever JAX must expand before lowering, `mlir.lower_fun` expands."""
+        return False
+
+
+native_p = _Region("tracer_native")
 
 
 def native_node(body: Graph, draft: Draft, operands: Sequence[Value], like: Node) -> Node:
@@ -24,7 +32,11 @@ def native_node(body: Graph, draft: Draft, operands: Sequence[Value], like: Node
     return Node(native_p, tuple(operands), body.outputs, params, effects, like.source, like.context)
 
 
-def stablehlo_of(body: Graph) -> ir.Module:
+def draft_of(body: Graph) -> Draft:
+    return Draft(_stablehlo_of(body), compat.CANCELS_EXPONENTIALS)
+
+
+def _stablehlo_of(body: Graph) -> ir.Module:
     """`body` as a program of its own for one CPU, whatever mesh or shard_map it lies in."""
     jaxpr = to_jaxpr_without_constants(body)
 
@@ -44,7 +56,8 @@ def _plain(aval: Any) -> Any:
 
 
 def _in_place(context: Any, *args: Any, jaxpr: core.ClosedJaxpr) -> Any:
-    if compat.needs_no_expansion(jaxpr) and context.platforms is None:
+    needs_tracing = compat.unpack(jaxpr)[0].is_high or len(context.tokens_in)
+    if not needs_tracing and context.platforms is None:
         return compat.lower_in_place(context, jaxpr, args)
     return mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(context, *args)
 
@@ -63,8 +76,7 @@ native_p.def_effectful_abstract_eval(lambda *_, jaxpr, draft: (jaxpr.out_avals, 
 mlir.register_lowering(native_p, _lower)
 
 # Lowers a jaxpr without tracing it again, so its types may still name the axes of a shard_map.
-_alone_p = core.Primitive("tracer_region")
-_alone_p.multiple_results = True
+_alone_p = _Region("tracer_region")
 _alone_p.def_effectful_abstract_eval(
     lambda *_, jaxpr: ([_plain(aval) for aval in jaxpr.out_avals], jaxpr.effects)
 )

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 from lowering.native import Draft, UnsupportedError, why_unavailable
 from tracer.compiler.native.estimates import FACTORISATIONS, HIDDEN_LOOPS, Cost, Estimator, trips
 from tracer.compiler.native.grouping import extract, groups, shared_nodes
-from tracer.compiler.native.primitive import native_node, stablehlo_of
-from tracer.ir import ops
+from tracer.compiler.native.primitive import draft_of, native_node
+from tracer.ir import compat, ops
 from tracer.ir.cleanup import remove_dead_code
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.inlining import is_sealed
@@ -32,13 +32,22 @@ def run_natively(graph: Graph, scope: Scope, rules: Sequence[Rule], policy: Poli
     is_off = native_kernel.name in policy.disabled and not policy.reports_disabled
     if is_off or scope.target.platform != "cpu" or native_kernel not in rules:
         return graph, []
-    refused: dict[Node, str] = {}
+    refused = dict(_unexpanded_in_shard_maps(graph, scope))
     while True:
         try:
             chooser = _Chooser(graph, scope, policy, refused)
             return chooser.choose(graph, scope, 1), chooser.decisions
         except _Refusals as found:
             refused.update(found.reasons)
+
+
+def _unexpanded_in_shard_maps(graph: Graph, scope: Scope) -> Iterator[tuple[Node, str]]:
+    """JAX traces these again to lower them, which it cannot do apart from their shard_map."""
+    maps = (node for each in graph.walk() for node in each.nodes if node.op == "shard_map")
+    for body in [graph] if scope.manual_axes else [node.params["jaxpr"] for node in maps]:
+        for node in (node for each in body.walk() for node in each.nodes if not node.graphs()):
+            if node.primitive.is_high(*(value.type for value in node.inputs), **node.params):
+                yield node, f"{compat.name_of(node)} inside a shard_map"
 
 
 # It has a stage of its own, so the driver never matches or builds it.
@@ -144,7 +153,7 @@ class _Chooser:
             objection = Objection(Verdict.LOSES, reason)
         if objection is None:
             try:
-                draft = Draft(stablehlo_of(body))
+                draft = draft_of(body)
             except UnsupportedError as error:
                 if reasons := dict(self._untranslatable(body)):
                     raise _Refusals(reasons) from None
@@ -212,9 +221,7 @@ def _why_not(node: Node, around: Graph) -> str | None:
     inputs = {x: Value(x.type) for x in node.inputs if not isinstance(x, Constant)}
     alone = node.with_inputs([inputs.get(value, value) for value in node.inputs])
     try:
-        Draft(
-            stablehlo_of(Graph(tuple(inputs.values()), (alone,), node.outputs, around.debug_info))
-        )
+        draft_of(Graph(tuple(inputs.values()), (alone,), node.outputs, around.debug_info))
     except UnsupportedError as error:
         return f"{node.op} ({error})"
     return None
