@@ -186,6 +186,10 @@ class _Fusion:
         if step.is_map:
             self._pass_on(op, _Access(step, (), op.outputs[0].size))
         elif op.kind == "scatter":
+            updates = op.inputs[1]
+            if updates.size == math.prod(updates.shape[axis] for axis in sequential_axes(op)):
+                # It takes one element at a time, so its inputs are better made in vectors first.
+                self._stored.update(x for x in op.inputs[1:] if x.size > 16 and x.kind != "view")
             for value in op.inputs[1:]:
                 self._accesses[value][_Access(step, "update", value.size)] = None
         elif op.kind in ("reduce", "assemble"):

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from lowering.native import shapes
-from lowering.native.arithmetic import apply, inline
+from lowering.native.arithmetic import apply, inline, monoid, neutral
 from lowering.native.builder import Builder
 from lowering.native.program import (
     BOOL,
@@ -141,6 +141,12 @@ def put(
         selected = _by_selects(builder, array, updates, axis_map, moves, mask, combiner)
         if selected is not None:
             return selected
+    kind = monoid(combiner) if combiner else None
+    if kind is not None:
+        # An update that changes nothing is quicker than a test for each. Only -0 keeps every sum.
+        nothing = -0.0 if (kind, array.dtype.kind) == ("add", "f") else neutral(kind, array.dtype)
+        updates = apply(builder, "select", mask, updates, nothing)
+        mask = builder.full(updates.shape, True, BOOL)
     inputs = [array, updates, mask, *moves.values()]
     blocks = (combiner,) if combiner else ()
     placement = Placement(axis_map, tuple(moves))

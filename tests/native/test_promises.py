@@ -104,6 +104,7 @@ def test_a_callback_on_every_step_keeps_its_loop_with_xla(ordered):
     assert len(seen) == len(OBSERVATIONS)
 
 
+@pytest.mark.slow
 def test_diffrax_goes_native_and_still_raises():
     def solve(rate):
         term = diffrax.ODETerm(lambda t, y, _: rate * jnp.array([y[1], -y[0]]))
@@ -163,6 +164,7 @@ print(float(tracer.compile(filtering)(OBSERVATIONS).sum()), sum(kernels))
 """
 
 
+@pytest.mark.slow
 def test_a_warm_start_compiles_no_kernel_unless_its_file_is_damaged(tmp_path):
     total, compiled = succeed("-c", WARM_START, tmp_path).split()
     assert compiled == "1"

@@ -204,6 +204,7 @@ def test_a_loop_that_only_looks_batched_runs_every_member_to_the_end():
     assert_like_xla(by_one_column, np.stack([counting, counting * 0], 1))
 
 
+@pytest.mark.slow
 def test_a_long_body_is_cut_into_functions():
     def fn(x, y):
         def step(_, state):
@@ -230,6 +231,7 @@ def test_an_updated_diagonal_is_only_the_diagonal(size):
     assert_like_xla(fn, numbers((size, size)))
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_updates():
     def fn(x):
         for k in range(600):

@@ -40,8 +40,11 @@ BATCHES_TINY_PRODUCTS = jax.__version_info__ >= (0, 12)
 # From 0.12 XLA:CPU compiles a small scan as one kernel, however long its sequences are.
 FUSES_SMALL_SCANS = jax.__version_info__ >= (0, 12)
 
-# Before 0.12 XLA takes `log(exp(x))` for `x`, `sqrt(x * x)` for `abs(x)`, and so on.
-CANCELS_EXPONENTIALS = jax.__version_info__ < (0, 12)
+# Before 0.11 XLA takes `log(exp(x))` for `x`, `sqrt(x * x)` for `abs(x)`, and so on.
+CANCELS_EXPONENTIALS = jax.__version_info__ < (0, 11)
+
+# From 0.12 XLA:CPU sorts keys with their values about as quickly as keys alone.
+SORTS_PAIRS_QUICKLY = jax.__version_info__ >= (0, 12)
 
 # Before 0.11 XLA:CPU widens a whole bfloat16 array to scatter into it, but leaves integers alone.
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)

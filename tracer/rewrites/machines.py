@@ -117,6 +117,9 @@ class Machine:
     batched_product: float = 256  # for each matrix
     library_element: float = 64  # of a function that the C library works out
     most_register_elements: int = 64
+    sorting_together: float = 1 if compat.SORTS_PAIRS_QUICKLY else 4  # times the cost of one array
+    native_products_per_element: float = 28  # small products are never packed or shared out
+    most_native_weights: int = 2**18  # elements of a factor; more do not stay in one core's cache
     native_step: float = 12
     native_element: float = 0.25  # of one operation on an array that lies in the cache
     looped_element_factor: float = 2.5  # XLA copies a loop's arrays, and uses narrower vectors

@@ -158,8 +158,9 @@ class Estimator:
             cost, excess = Cost(), 0
         elif op == "dot_general":
             products = ops.Dot(node).depth * node.outputs[0].size
-            # A large operand that is read once, such as a matrix of weights, is no loss.
             excess = self._in_tile(products, node.outputs[0]) / machine.most_native_products
+            weights = max(self._in_tile(x.size, x) for x in node.inputs)
+            excess = max(excess, weights / machine.most_native_weights)
             cost = self._of_product(node, products)
         elif op in _MATRIX_ROUTINES:
             cost = self._of_matrices(node)
@@ -184,13 +185,13 @@ class Estimator:
 
     def _of_product(self, node: Node, products: int) -> Cost:
         machine = self._machine
-        arithmetic = products / machine.products_per_element
-        arithmetic += sum(value.size for value in node.inputs) * machine.native_element
+        reading = sum(value.size for value in node.inputs) * machine.native_element
         (left, _), (batch_axes, _) = node.inputs, node.params["dimension_numbers"][1]
         calls = math.prod(left.shape[axis] for axis in batch_axes)
         each = 0 if compat.BATCHES_TINY_PRODUCTS else machine.batched_product
-        in_xla = machine.library_call + calls * each + arithmetic
-        return Cost(in_xla, machine.native_step + arithmetic)
+        in_xla = machine.library_call + calls * each + products / machine.products_per_element
+        native = machine.native_step + products / machine.native_products_per_element
+        return Cost(in_xla + reading, native + reading)
 
     def _of_matrices(self, node: Node) -> Cost:
         machine, matrices = self._machine, node.inputs[0]
@@ -212,6 +213,7 @@ class Estimator:
         each = (
             machine.gathered_element if node.op == "top_k" else levels * machine.sorted_id_per_level
         )
+        each *= machine.sorting_together if len(node.inputs) > 1 else 1
         return Cost(machine.library_call + elements * each, native)
 
     def _of_elements(self, node: Node, elements: int) -> Cost:
