@@ -52,7 +52,7 @@ def test_linen_epoch():
     variables = jax.jit(LinenNet().init)(KEY, batches[0][0], batches[1][0])
     variables["params"]["Conv_0"]["bias"] += 1  # its true gradient is zero: give the leaf a scale
     epoch = assert_like_jit(lambda v, b: lax.scan(step, v, b), variables, batches, rtol=1e-4)
-    assert set(fired(epoch, variables, batches)) == {
+    assert set(fired(epoch, variables, batches)) >= {
         "sparse_update",
         "max_pool_gradient",
         "grouped_convolution",

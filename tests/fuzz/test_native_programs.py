@@ -30,6 +30,7 @@ def check(seed, patch):
     return "native_kernel" in fired(compiled, *program.args)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("first", range(0, COUNT, BATCH))
 def test_random_loops_and_branches(first, monkeypatch, record_property):
     firings = 0

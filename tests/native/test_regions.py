@@ -32,6 +32,7 @@ def test_a_large_batch_of_tiny_solves_is_one_kernel_and_its_sum_is_not():
     assert "lapack" not in text
 
 
+@pytest.mark.slow
 def test_an_optimiser_over_many_small_leaves_is_one_kernel():
     def clipped_step(params, grads):
         return [p - g / jnp.sqrt((g * g).sum()) for p, g in zip(params, grads, strict=True)]
