@@ -37,7 +37,7 @@ def cholesky(matrix: Array, lower: bool) -> Sequence[Array]:
         scaled = row.equals(k).where(root, entries * (1 / root))
         updated = column.equals(k).where(scaled, a - scaled * scaled.transposed)
         is_active = (column >= k) & (row >= column)
-        return is_active.where(updated, a), _first_failure(info, diagonal <= 0, k)
+        return is_active.where(updated, a), _first_failure(info, ~(diagonal > 0), k)
 
     factor, info = repeat(size, step, matrix, matrix.full([*batch, 1, 1], 0, INT32))
     return factor, info.reshape(batch)

@@ -67,6 +67,18 @@ AWKWARD = {
 }
 
 
+def cholesky_or_nan(a):
+    """Some builds of OpenBLAS go on past a NaN, where LAPACK stops and JAX gives only NaN."""
+    factor = lax.linalg.cholesky(a)
+    return jnp.where(jnp.isnan(factor).any(), jnp.nan, factor)
+
+
+def test_a_nan_on_the_diagonal_fails_the_whole_factor():
+    matrix = np.float32(AWKWARD["nan"])
+    factor = natively(jnp.linalg.cholesky, matrix)(matrix)
+    np.testing.assert_array_equal(np.isnan(factor), np.tri(3, dtype=bool))
+
+
 def solve_where_finite(a):
     """Whether a zero pivot gives an infinity or a NaN turns on the last bit of a residual."""
     x = jnp.linalg.solve(a, jnp.arange(1.0, 4))
@@ -81,7 +93,7 @@ def qr_multiplied_out(a):
 
 @pytest.mark.parametrize(
     "fn",
-    [lax.linalg.cholesky, lax.linalg.lu, jnp.linalg.slogdet, solve_where_finite, qr_multiplied_out],
+    [cholesky_or_nan, lax.linalg.lu, jnp.linalg.slogdet, solve_where_finite, qr_multiplied_out],
 )
 def test_singular_and_indefinite_matrices(fn):
     ours, theirs = natively(fn, np.eye(3, dtype=np.float32)), jax.jit(fn)
