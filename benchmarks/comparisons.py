@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax
 
 import tracer
-from benchmarks import algebra, dense, embeddings, kernels, loops, structure, vision  # noqa: F401  (they register programs)
+from benchmarks import algebra, dense, embeddings, everyday, kernels, loops, structure, vision  # noqa: F401  (they register programs)
 from benchmarks.case import PROGRAMS, Builder, Data, Goal
 from benchmarks.measure import Side
 

@@ -26,14 +26,17 @@ def seeds(count):
     return range(count * EFFORT)
 
 
-def fire_wherever_legal(patch, native=False, **constants):
+def fire_wherever_legal(patch, native=False, routines=False, **constants):
     """Have every rule fire whatever it costs, so that small arrays can test it.
 
     Native kernels would then swallow every program, so they are left out unless `native` is set.
+    So are the `routines` for large operations, which would hide the rules that come after them.
     """
     limits = {} if native else {"least_native_share": math.inf}
-    machine = replace(CPU, ignores_costs=True, tokens_per_chunk=4, **limits, **constants)
-    patch.setitem(MACHINES, "cpu", machine)
+    blocks = {"tokens_per_chunk": 4, "has_routines": routines}
+    patch.setitem(
+        MACHINES, "cpu", replace(CPU, ignores_costs=True, **(blocks | limits | constants))
+    )
 
 
 def with_constants(patch, **constants):
@@ -43,7 +46,7 @@ def with_constants(patch, **constants):
 @pytest.fixture(autouse=True)
 def without_native_kernels(monkeypatch):
     """For the tests of other rules, whose small loops would all become kernels."""
-    with_constants(monkeypatch, least_native_share=math.inf)
+    with_constants(monkeypatch, least_native_share=math.inf, has_routines=False)
 
 
 def normal(*shape, seed=0, dtype=np.float32):

@@ -33,6 +33,7 @@ from tracer.ir.sources import OWN_DIRECTORIES as _OWN_DIRECTORIES
 from tracer.jit.caching import enable_cache
 from tracer.jit.decorator import compile
 from tracer.jit.inspection import capture
+from tracer.jit.memory import keep_memory
 from tracer.jit.recompiling import RecompilationWarning
 from tracer.reporting import explain
 from tracer.rewrites.patterns import op, var
@@ -62,6 +63,7 @@ __all__ = [
     "find_nan",
     "grad",
     "gradients",
+    "keep_memory",
     "load",
     "op",
     "optim",

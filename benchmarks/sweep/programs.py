@@ -5,6 +5,7 @@ arguments grow in proportion to `n`.
 """
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import jax
@@ -325,3 +326,98 @@ def native_kernel(pick: Pick, n: int) -> Program:
         return lax.scan(step, state, length=steps)[1]
 
     return Program(recurrence, [(n, width), (width, width)])
+
+
+@for_rule
+def shared_operand(pick: Pick, n: int) -> Program:
+    def fn(weights: Array, xs: Array) -> Array:
+        return jax.vmap(lambda x: lax.cond(x[0, 0] > 0, lambda: weights @ x, lambda: x))(xs)
+
+    width = pick(16, 128)
+    return Program(fn, [(width, width), (n, width, pick(1, 4))])
+
+
+@for_rule
+def sum_over_examples(pick: Pick, n: int) -> Program:
+    def fn(a: Array, b: Array) -> Array:
+        return jnp.where(a[:, :1, :1] > 0, a @ b, 0).sum(0)
+
+    width, depth = pick(32, 128), pick(1, 8)
+    return Program(fn, [(n, width, depth), (n, depth, width)])
+
+
+@for_rule
+def kronecker_product(pick: Pick, n: int) -> Program:
+    side, other = round(n**0.25) + 1, pick(4, 16)
+    arguments: list[Any] = [(side, side), (other, other), (side * other, pick(1, 32)), (n,)]
+    return Program(lambda a, b, x, _: jnp.kron(a, b) @ x, arguments)
+
+
+@for_rule
+def kronecker_solve(pick: Pick, n: int) -> Program:
+    side, other = round(n**0.25) + 1, pick(4, 16)
+    arguments: list[Any] = [(side, side), (other, other), (side * other, pick(1, 32)), (n,)]
+    return Program(lambda a, b, x, _: jnp.linalg.solve(jnp.kron(a, b), x), arguments)
+
+
+@for_rule
+def diagonal_matrix(pick: Pick, n: int) -> Program:
+    side = round(n**0.5) + 1
+    return Program(
+        lambda a, b: jnp.linalg.solve(jnp.diag(a[0]), b), [(side, side), (side, pick(1, 16))]
+    )
+
+
+@for_rule
+def block_attention(pick: Pick, n: int) -> Program:
+    def attend(q: Array, k: Array, v: Array) -> Array:
+        return jax.nn.softmax(q @ k.mT / 8) @ v
+
+    fn = pick(attend, jax.grad(lambda *args: (attend(*args) ** 2).sum(), (0, 1, 2)))
+    return Program(fn, [(n, pick(512, 1024), pick(32, 128))] * 3)
+
+
+@for_rule
+def direct_convolution(pick: Pick, n: int) -> Program:
+    side, inputs, outputs = pick((32, 3, 16), (16, 32, 32), (8, 128, 64))
+    order, stride, taps = ("NHWC", "HWIO", "NHWC"), pick(1, 2), pick(1, 3)
+
+    def convolved(x: Array, kernel: Array) -> Array:
+        return lax.conv_general_dilated(x, kernel, (stride, stride), "SAME", None, None, order)
+
+    fn = pick(convolved, jax.grad(lambda x, kernel: (convolved(x, kernel) ** 2).sum(), (0, 1)))
+    return Program(fn, [(n, side, side, inputs), (taps, taps, inputs, outputs)])
+
+
+@for_rule
+def radix_sort(pick: Pick, n: int) -> Program:
+    return Program(pick(jnp.sort, jnp.argsort), [pick((16 * n,), (n, 3), (n, 64), (n, 200))])
+
+
+@for_rule
+def running_total(pick: Pick, n: int) -> Program:
+    length, total = pick(4, 64, 1024), pick(lax.cumsum, lax.cummax, lax.cumlogsumexp)
+    shape, axis = pick(((length, n), 0), ((n, length), 1), ((length * n,), 0), ((n, length, 16), 1))
+    return Program(lambda x: total(x, axis), [shape])
+
+
+@for_rule
+def block_fusion(pick: Pick, n: int) -> Program:
+    fn = pick(
+        jax.nn.softmax,
+        lambda x: jax.nn.logsumexp(x, 0),
+        lambda x: (x * x).sum(-1),
+        _pulled_back(jax.nn.standardize),
+        lambda x: x + jax.random.normal(jax.random.key(0), x.shape),
+    )
+    return Program(fn, [(n, pick(16, 512))])
+
+
+@for_rule
+def thin_product(pick: Pick, n: int) -> Program:
+    rows, width = pick(1, 4), pick(32, 128)
+    return pick(
+        Program(lambda x, table: x @ table.T, [(rows, width), (n, width)]),
+        Program(partial(jnp.einsum, "qhd,khd->hqk"), [(rows, 4, width), (n, 4, width)]),
+        Program(partial(jnp.einsum, "hqk,khd->qhd"), [(4, rows, n), (n, 4, width)]),
+    )

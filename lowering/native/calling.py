@@ -1,4 +1,4 @@
-"""The StableHLO that calls a kernel."""
+"""The StableHLO that calls a kernel, and a primitive that lowers to it."""
 
 from __future__ import annotations
 
@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
+from jax.core import ShapedArray
+from jax.extend.core import Primitive
 from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
+from jax.interpreters import mlir
 
+from lowering.native.compiling import Draft
 from lowering.native.runtime import TARGET, Kernel
 
 _TYPED_FFI = 4
@@ -52,3 +56,16 @@ def _row_major(types: Sequence[ir.Type]) -> ir.ArrayAttr:
     orders: list[Any] = [np.arange(ir.RankedTensorType(kind).rank)[::-1].copy() for kind in types]
     index = ir.IndexType.get()
     return ir.ArrayAttr.get([ir.DenseIntElementsAttr.get(order, type=index) for order in orders])
+
+
+def _lower(context: Any, *operands: Any, draft: Draft, types: Sequence[Any]) -> Sequence[Any]:
+    kernel = draft.kernel()
+    context.module_context.add_keepalive(kernel)
+    return call(kernel, operands, in_xla=list)
+
+
+# For a kernel that never bails out. Whoever binds it sees that it is lowered only for this CPU.
+kernel_p = Primitive("tracer_kernel")
+kernel_p.multiple_results = True
+kernel_p.def_abstract_eval(lambda *_, draft, types: [ShapedArray(x.shape, x.dtype) for x in types])
+mlir.register_lowering(kernel_p, _lower)

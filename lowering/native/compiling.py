@@ -1,4 +1,4 @@
-"""Compiles a StableHLO module to a loaded kernel, unless it is in memory or on disk already."""
+"""Compiles and loads a kernel, unless it is in memory or on disk already."""
 
 from __future__ import annotations
 
@@ -6,6 +6,8 @@ import dataclasses
 import functools
 import hashlib
 import json
+import threading
+import weakref
 from collections.abc import Callable
 from importlib import resources
 from typing import Protocol
@@ -15,6 +17,7 @@ from jax.extend.mlir import ir
 from lowering.native import machine_code, runtime
 from lowering.native.kernel import Interface, Source, write_kernel
 from lowering.native.reading import read
+from lowering.native.tiling import Tiling
 
 
 class Store(Protocol):
@@ -26,6 +29,7 @@ class Store(Protocol):
 
 
 _store: Store | None = None
+_drafts: weakref.WeakValueDictionary[str, Draft] = weakref.WeakValueDictionary()
 
 
 def keep_kernels_in(store: Store) -> None:
@@ -37,25 +41,42 @@ def keep_kernels_in(store: Store) -> None:
 def _compiler_digest() -> bytes:
     """Changes with anything but the program that decides the machine code."""
     digest = hashlib.sha256(repr((machine_code.host(), machine_code.llvm_version())).encode())
-    for file in sorted(resources.files(__package__).iterdir(), key=lambda file: file.name):
+    package = resources.files(__package__)
+    files = [*package.iterdir(), *package.joinpath("routines").iterdir()]
+    for file in sorted(files, key=lambda file: file.name):
         if file.is_file():
             digest.update(file.read_bytes())
     return digest.digest()
 
 
 class Draft:
-    """A kernel whose code is written, but is compiled only when a program needs it.
+    """A kernel whose code is written, but is compiled only when a program needs it."""
 
-    It changes `module`. `cancels_exponentials` says whether XLA takes `log(exp(x))` for `x`.
+    @staticmethod
+    def named(name: str, write: Callable[[], Source]) -> Draft:
+        """`name` must say all that decides what `write` writes."""
+        key = hashlib.sha256(_compiler_digest() + name.encode()).hexdigest()
+        return _drafts.get(key) or _drafts.setdefault(key, Draft(key, write))
 
-    Raises:
-        UnsupportedError: If the module holds something that kernels do not cover.
-    """
+    @staticmethod
+    def of(module: ir.Module, cancels_exponentials: bool, tiling: Tiling | None = None) -> Draft:
+        """It changes `module`. `cancels_exponentials`: whether XLA takes `log(exp(x))` for `x`.
 
-    def __init__(self, module: ir.Module, cancels_exponentials: bool) -> None:
+        With a `tiling`, the module is for one tile, and its last argument is where that starts.
+
+        Raises:
+            UnsupportedError: If the module holds something that kernels do not cover.
+        """
+
+        def write() -> Source:
+            program = read(module, cancels_exponentials)
+            return write_kernel(program, machine_code.host().vector_bytes, tiling=tiling)
+
         text = str(module.operation.get_asm(enable_debug_info=False))
-        content = f"{cancels_exponentials} {text}".encode()
-        self.key = hashlib.sha256(_compiler_digest() + content).hexdigest()
+        return Draft.named(f"{cancels_exponentials} {tiling} {text}", write)
+
+    def __init__(self, key: str, write: Callable[[], Source]) -> None:
+        self.key, self._lock = key, threading.Lock()
         self._kernel = runtime.loaded(self.key)
         self._object_file: Callable[[], bytes]
         if self._kernel is not None:
@@ -65,9 +86,7 @@ class Draft:
             self.interface = Interface(**json.loads(header))
             self._object_file = lambda: object_file
         else:
-            source = write_kernel(
-                read(module, cancels_exponentials), machine_code.host().vector_bytes
-            )
+            source = write()
             self.interface = source.interface
             self._object_file = functools.partial(self._compile, source)
 
@@ -79,7 +98,8 @@ class Draft:
         return object_file
 
     def kernel(self) -> runtime.Kernel:
-        if self._kernel is None:
-            self._kernel = runtime.load(self.key, self._object_file(), self.interface)
-            self._object_file = bytes  # lets go of the text
+        with self._lock:
+            if self._kernel is None:
+                self._kernel = runtime.load(self.key, self._object_file(), self.interface)
+                self._object_file = bytes  # lets go of the text
         return self._kernel

@@ -45,7 +45,7 @@ def _remainder(x: Reg, y: Reg) -> Reg:
     return y.compare("eq", 0).select(x, remainder)
 
 
-def _extreme(name: str, x: Reg, y: Reg) -> Reg:
+def extreme(name: str, x: Reg, y: Reg) -> Reg:
     if x.dtype == BOOL:
         return x | y if name == "max" else x & y
     if x.dtype.kind == "f":
@@ -103,8 +103,8 @@ _ON_ANY_TYPE: dict[str, Callable[..., Reg]] = {
     "negate": operator.neg,
     "abs": _abs,
     "sign": _sign,
-    "maximum": functools.partial(_extreme, "max"),
-    "minimum": functools.partial(_extreme, "min"),
+    "maximum": functools.partial(extreme, "max"),
+    "minimum": functools.partial(extreme, "min"),
     "select": Reg.select,
     "and": operator.and_,
     "or": operator.or_,

@@ -83,8 +83,10 @@ def _power_of_two(n: Reg, dtype: np.dtype) -> Reg:
 
 def _scaled(x: Reg, n: Reg) -> Reg:
     """`x * 2**n`. Two factors reach past both ends of the range, so neither end needs a test."""
-    half = n >> 1
-    return x * _power_of_two(half, x.dtype) * _power_of_two(n - half, x.dtype)
+    info = np.finfo(x.dtype)
+    both = n + 2 * (info.maxexp - 1)  # the sum of their biased exponents
+    first, second = (each << info.nmant for each in (both >> 1, both - (both >> 1)))
+    return x * first.viewed_as(x.dtype) * second.viewed_as(x.dtype)
 
 
 def _clamp(x: Reg, least: float, most: float) -> Reg:

@@ -4,14 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
 
 from lowering.native import memory
 from lowering.native.buffers import aligned
 from lowering.native.llvm import POINTER, Function, Reg
 from lowering.native.module import ENTRY, Module, Plan, write_program
 from lowering.native.parsing import DTYPES
-from lowering.native.program import BOOL, BYTE, INT32, INT64, Block, Value
+from lowering.native.program import BOOL, BYTE, INT32, INT64, Block, Shape, Value
 from lowering.native.shapes import row_major_strides
 from lowering.native.tiling import Tiling, shrink_to_tile, work
 
@@ -20,6 +24,7 @@ TASK = "task"
 and then the flag of a kernel that may bail out."""
 
 _WORK_WORTH_A_THREAD = 1 << 20
+_COST_OF_FAR_MEMORY = 4  # in a pass over large arrays, as a factor on the work
 _MOST_TASKS = 64
 _MOST_WORKERS = 16
 
@@ -56,19 +61,32 @@ class Source:
     guarded_sizes: list[int]
 
 
-def write_kernel(program: Block, vector_bytes: int, is_guarded: bool = False) -> Source:
+def write_kernel(
+    program: Block, vector_bytes: int, is_guarded: bool = False, tiling: Tiling | None = None
+) -> Source:
     """Uses up `program`.
 
     Args:
         is_guarded: Whether to take each temporary buffer from the end of the table, so that a test
             can put it between pages that cannot be touched.
+        tiling: Given if `program` is written for one tile already.
     """
     boundary = [dataclasses.replace(x) for x in (*program.parameters, *program.results)]
     argument_count, total_work = len(program.parameters), work(program)
-    tiling = shrink_to_tile(program, vector_bytes // 4)
+    if tiling is None:
+        tiling = shrink_to_tile(program, vector_bytes // 4)
+    else:
+        argument_count -= 1
+        del boundary[argument_count]
+        _widen_to_batch(boundary, tiling, argument_count)
+        total_work *= tiling.tiles * _COST_OF_FAR_MEMORY
     strides = [_strides_in_xla(value) for value in boundary]
     strides.insert(argument_count, ())
-    plan = Plan(program, vector_bytes, strides if tiling else None)
+    if tiling:
+        strides = list(map(_within_tile, strides, (*program.parameters, *program.results)))
+    plan = Plan(
+        program, vector_bytes, strides if tiling else None, bool(tiling and tiling.overlaps)
+    )
     guarded = plan.buffers.scratch if is_guarded else []
     for slot, buffer in enumerate(guarded, len(boundary) + (plan.may_bail or bool(tiling))):
         buffer.slot = slot
@@ -79,25 +97,24 @@ def write_kernel(program: Block, vector_bytes: int, is_guarded: bool = False) ->
     if tiling is None:
         task.run_whole(len(boundary) if plan.may_bail else None)
     else:
-        tiles = math.ceil(tiling.batch / tiling.tile)
         wanted = max(1, min(int(total_work // _WORK_WORTH_A_THREAD), _MOST_TASKS))
-        each = math.ceil(tiles / wanted)
-        tasks = math.ceil(tiles / each)
-        moves = [*_bytes_per_member(boundary, tiling), *[0] * len(guarded)]
+        each = math.ceil(tiling.tiles / wanted)
+        tasks = math.ceil(tiling.tiles / each)
+        moves = [*_moves(boundary, tiling, argument_count), *[_Move()] * len(guarded)]
         task.run_tiles(tiling, each, moves, argument_count, scratch_size)
         scratch_size += aligned(8 * (len(moves) + 2))
     module.define(task.code, "void", TASK)
     aliases = sorted(plan.buffers.aliases.items())
-    result_types = [_mlir_type(value) for value in boundary[argument_count:]]
+    result_types = [mlir_type(value.shape, value.dtype) for value in boundary[argument_count:]]
     interface = Interface(
         len(boundary), result_types, scratch_size, tasks, aliases, plan.may_bail, bool(tiling)
     )
     return Source(module.text(), interface, [buffer.size for buffer in guarded])
 
 
-def _mlir_type(value: Value) -> str:
-    (element,) = [name for name, dtype in DTYPES.items() if dtype == value.dtype]
-    return f"tensor<{'x'.join([*map(str, value.shape), element])}>"
+def mlir_type(shape: Shape, dtype: np.dtype) -> str:
+    (element,) = [name for name, known in DTYPES.items() if known == dtype]
+    return f"tensor<{'x'.join([*map(str, shape), element])}>"
 
 
 def _strides_in_xla(value: Value) -> tuple[int, ...]:
@@ -105,11 +122,34 @@ def _strides_in_xla(value: Value) -> tuple[int, ...]:
     return tuple(stride * (size > 1) for stride, size in zip(strides, value.shape, strict=True))
 
 
-def _bytes_per_member(boundary: list[Value], tiling: Tiling) -> list[int]:
-    return [
-        0 if axis is None else _strides_in_xla(value)[axis] * value.dtype.itemsize
-        for value, axis in zip(boundary, tiling.batch_axes, strict=True)
-    ]
+def _within_tile(strides: tuple[int, ...], value: Value) -> tuple[int, ...]:
+    return tuple(stride * (size > 1) for stride, size in zip(strides, value.shape, strict=True))
+
+
+def _widen_to_batch(boundary: list[Value], tiling: Tiling, argument_count: int) -> None:
+    for slot, (value, axis) in enumerate(zip(boundary, tiling.batch_axes, strict=True)):
+        if axis is not None:
+            value.shape = (*value.shape[:axis], tiling.batch, *value.shape[axis + 1 :])
+        elif slot >= argument_count and tiling.has_partial_results:
+            value.shape = (tiling.tiles, *value.shape[1:])
+
+
+class _Move(NamedTuple):
+    """How many bytes further on a buffer is used."""
+
+    per_member: int = 0
+    per_tile: int = 0
+
+
+def _moves(boundary: list[Value], tiling: Tiling, argument_count: int) -> Iterator[_Move]:
+    for slot, (value, axis) in enumerate(zip(boundary, tiling.batch_axes, strict=True)):
+        steps = [stride * value.dtype.itemsize for stride in _strides_in_xla(value)]
+        if axis is not None:
+            yield _Move(per_member=steps[axis])
+        elif slot >= argument_count and tiling.has_partial_results:
+            yield _Move(per_tile=steps[0])
+        else:
+            yield _Move()
 
 
 class _Task:
@@ -131,14 +171,15 @@ class _Task:
         self.code.write("ret void")
 
     def run_tiles(
-        self, tiling: Tiling, each: int, moves: list[int], argument_count: int, offset: int
+        self, tiling: Tiling, each: int, moves: list[_Move], argument_count: int, offset: int
     ) -> None:
         """Runs `each` tiles, with a table for each that is built at `offset` in the scratch."""
         code = self.code
         start_holder = memory.advanced(self._scratch, BYTE, offset)
         table = memory.advanced(start_holder, POINTER, 1)
-        with code.loop(each, tiling.tile) as within:
-            start = self._number * (each * tiling.tile) + within
+        with code.loop(each) as within:
+            number = self._number * each + within
+            start = number * tiling.tile
             inside = code.fresh("inside")
             code.branch(start.compare("lt", tiling.batch), inside, "finished")
             code.label(inside)
@@ -146,8 +187,8 @@ class _Task:
             start = start.intrinsic("umin", tiling.batch - tiling.tile)
             memory.write(start_holder, start.resized(INT32))
             entries = [
-                memory.advanced(self._entry(slot), BYTE, start * move if move else 0)
-                for slot, move in enumerate(moves)
+                memory.advanced(self._entry(slot), BYTE, start * by_member + number * by_tile)
+                for slot, (by_member, by_tile) in enumerate(moves)
             ]
             entries.insert(argument_count, start_holder)
             for slot, entry in enumerate(entries):

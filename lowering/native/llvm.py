@@ -360,6 +360,20 @@ class Function:
             self.branch(following.compare("lt", trips * step), top, done)
             self.label(done)
 
+    @contextlib.contextmanager
+    def between(self, first: Reg, end: Reg) -> Iterator[Reg]:
+        """Counts from `first` up to `end`, perhaps not at all. A nest cannot hold this."""
+        counter = self.variable(INT64, 1, first)
+        top, done = self.fresh("loop"), self.fresh("done")
+        self.branch(first.compare("lt", end), top, done)
+        with self.scope():
+            self.label(top)
+            count = counter.get()
+            yield count
+            counter.set(count + 1)
+            self.branch((count + 1).compare("lt", end), top, done)
+        self.label(done)
+
     def body(self) -> str:
         """The text from the list of parameters on."""
         lines = "\n".join([*self._slots, *self._levels[0].lines])

@@ -29,6 +29,7 @@ class Plan:
     Args:
         outer_strides: If the program works on one tile of larger arrays, their strides, for each
             argument and then each result.
+        shares_results: Whether another tile may write the same elements of a result meanwhile.
     """
 
     def __init__(
@@ -36,6 +37,7 @@ class Plan:
         program: Block,
         vector_bytes: int,
         outer_strides: Sequence[tuple[int, ...]] | None = None,
+        shares_results: bool = False,
     ) -> None:
         self.program, self.vector_bytes = program, vector_bytes
         self.small = most_in_register(vector_bytes)
@@ -52,7 +54,7 @@ class Plan:
             self.sections.in_memory,
             self.strides,
             small=self.small,
-            may_work_in_results=outer_strides is None,
+            may_work_in_results=not shares_results,
             may_overwrite_arguments=outer_strides is None and not self.may_bail,
         )
 

@@ -7,6 +7,7 @@ stops when its own tile is done, not when the slowest member of the whole batch 
 from __future__ import annotations
 
 import collections
+import math
 from dataclasses import dataclass
 
 from lowering.native import elementwise
@@ -35,11 +36,26 @@ _LONGEST_TILE = 256
 
 @dataclass(frozen=True)
 class Tiling:
-    """`batch_axes` has the batch's axis, or None, for each argument and then each result."""
+    """`batch_axes` has the batch's axis, or None, for each argument and then each result.
+
+    Attributes:
+        has_partial_results: Whether each tile has its own part of a result with no such axis. The
+            parts are stacked along the first axis.
+    """
 
     batch: int
     tile: int
     batch_axes: list[int | None]
+    has_partial_results: bool = False
+
+    @property
+    def tiles(self) -> int:
+        return math.ceil(self.batch / self.tile)
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether two tiles may write the same element."""
+        return self.batch % self.tile > 0 or not self.has_partial_results
 
 
 def work(block: Block, counted: set[Value] | None = None) -> float:

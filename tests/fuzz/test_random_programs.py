@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import tracer
-from tests.fuzz.programs import FAMILIES, Program, training
+from tests.fuzz.programs import FAMILIES, Program, large, training
 from tests.support import EFFORT, fire_wherever_legal, fired
 from tracer.jit.targets import planning_for
 from tracer.rules.stability import STABILISERS
@@ -22,7 +22,8 @@ BATCH = 100  # programs in one test, so that a long run spreads over the cores
 HEALING = {
     *("reorder_products", "one_hot_product", "low_rank_update", "solve_for_inverse", "pick_class"),
     *("sparse_update", "sparse_optimiser", "softmax_gradient", "variance_gradient"),
-    "short_convolution",
+    *("short_convolution", "direct_convolution", "kronecker_product", "diagonal_matrix"),
+    "sum_over_examples",
     *(rule.name for rule in STABILISERS),
 }
 
@@ -87,7 +88,15 @@ def assert_planned_again_for_tpu(compiled, args):
 
 def check(family, seed, patch):
     """The rules that fired."""
-    fire_wherever_legal(patch, least_cheaply_stabilised=0 if seed % 2 else math.inf)
+    fire_wherever_legal(
+        patch,
+        routines=family.__module__ == large.__name__
+        and (family is not large.attentions or seed % 8 == 1),
+        least_cheaply_stabilised=0 if seed % 2 else math.inf,
+        block_elements=(16, 128, 4096)[seed % 3],
+        scores_per_block=(8, 32, 256)[seed % 3],
+        least_queries_per_block=2,
+    )
     has_gradient = seed % 5 == 3
     program = Program(family, seed, in_x64=seed % 10 == 2)
     fn = with_gradient(program) if has_gradient else program

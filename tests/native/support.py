@@ -23,7 +23,7 @@ def stablehlo(fn, *args):
 def natively(fn, *args):
     """A function like `fn` for arguments like `args`, with no rewrite and no choice of regions."""
     jaxpr, results = jax.make_jaxpr(fn, return_shape=True)(*args)
-    draft = Draft(stablehlo(fn, *args), compat.CANCELS_EXPONENTIALS)
+    draft = Draft.of(stablehlo(fn, *args), compat.CANCELS_EXPONENTIALS)
 
     @jax.jit
     def run(*args):
@@ -55,12 +55,17 @@ class Guarded:
 
 def between_guards(fn, *args, vector_bytes=None):
     """The results of `fn` as a kernel whose every buffer is guarded. A stray access is fatal."""
-    host = machine_code.host()
-    source = write_kernel(read(stablehlo(fn, *args)), vector_bytes or host.vector_bytes, True)
-    library = machine_code.load(machine_code.compile_text(source.text, host), [TASK])
+    vector_bytes = vector_bytes or machine_code.host().vector_bytes
+    source = write_kernel(read(stablehlo(fn, *args)), vector_bytes, True)
+    types, tree = jax.tree.flatten(jax.eval_shape(fn, *args))
+    return jax.tree.unflatten(tree, call_between_guards(source, args, types))
+
+
+def call_between_guards(source, args, types):
+    object_file = machine_code.compile_text(source.text, machine_code.host())
+    library = machine_code.load(object_file, [TASK])
     task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(library[TASK])
     interface, arrays = source.interface, [np.asarray(leaf) for leaf in jax.tree.leaves(args)]
-    types, tree = jax.tree.flatten(jax.eval_shape(fn, *args))
     for at_end in (False, True):
         inputs = [Guarded(array.nbytes, at_end) for array in arrays]
         outputs = [Guarded(kind.size * kind.dtype.itemsize, at_end) for kind in types]
@@ -77,11 +82,10 @@ def between_guards(fn, *args, vector_bytes=None):
             buffer.assert_canaries_live()
         for buffer, array in zip(inputs, arrays, strict=True):
             assert buffer in outputs or buffer.bytes.tobytes() == array.tobytes()
-    results = [
+    return [
         np.frombuffer(buffer.bytes.tobytes(), kind.dtype).reshape(kind.shape)
         for buffer, kind in zip(outputs, types, strict=True)
     ]
-    return jax.tree.unflatten(tree, results)
 
 
 def assert_close(actual, expected, ulps=0, of_largest=True):

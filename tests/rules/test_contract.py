@@ -59,6 +59,10 @@ def convolved(x, order, kernel_shape, groups=1):
     return lax.conv_general_dilated(x, kernel, [1], "SAME", None, None, order, groups)
 
 
+def dominant(x):
+    return x + 9 * jnp.eye(len(x), dtype=x.dtype)
+
+
 # Each takes a 16 x 16 matrix.
 PROGRAMS = {
     "mask_as_select": lambda x: ((x @ x) * (x > 0))[0],
@@ -66,16 +70,22 @@ PROGRAMS = {
     "reroll_loop": unrolled,
     "sparse_optimiser": lambda x: x - jnp.tanh(lookups(x)),
     "chunk_head": lambda x: cross_entropy(x.reshape(64, 4) @ x[:4]),
+    "block_attention": lambda x: jax.nn.softmax(x @ jnp.sin(x)) @ x,
     "cancel_split": lambda x: jnp.concatenate(jnp.split(x, 4)),
     "hoist_over_concatenate": lambda x: jnp.stack([jnp.tanh(x * n) for n in range(2, 5)]),
     "sparse_update": lambda x: x - 0.1 * lookups(x),
     "one_hot_product": lambda x: jax.nn.one_hot(IDS, 16, dtype=x.dtype) @ x,
     "reorder_products": lambda x: x @ jnp.sin(x) @ x[0],
+    "shared_operand": lambda x: jnp.broadcast_to(x, (4, 16, 16)) @ x.reshape(4, 16, 4),
+    "sum_over_examples": lambda x: (x.reshape(4, 16, 4) @ x.reshape(4, 4, 16)).sum(0),
+    "kronecker_product": lambda x: jnp.kron(x[:2, :8], x[:3, :2]) @ x,
+    "kronecker_solve": lambda x: jnp.linalg.solve(jnp.kron(*[dominant(x[:4, :4])] * 2), x),
+    "diagonal_matrix": lambda x: jnp.linalg.solve(jnp.diag(x[0]), x),
     "slice_first": lambda x: (x @ x)[-1],
     "gather_first": lambda x: (x @ x)[IDS],
     "sampled_product": lambda x: (x @ x)[IDS, IDS],
     "low_rank_update": lambda x: x[0] @ (x + x[:, :2] @ x[:2]),
-    "solve_for_inverse": lambda x: jnp.linalg.inv(x + 9 * jnp.eye(16, dtype=x.dtype)) @ x[0],
+    "solve_for_inverse": lambda x: jnp.linalg.inv(dominant(x)) @ x[0],
     "top_of_sort": lambda x: lax.sort((x.astype(np.float32), x), num_keys=1)[1][:, :2],
     "hoist_from_scan": lambda x: recurrent(x, x),
     "sink_from_scan": lambda x: jax.grad(recurrent)(x, x.reshape(8, 2, 16)),
@@ -104,6 +114,11 @@ PROGRAMS = {
     ),
     "compensated_cumsum": lambda x: x.cumsum(0),
     "max_pool_gradient": pool_gradient,
+    "direct_convolution": lambda x: convolved(x.reshape(2, 4, 32), None, (4, 4, 3)),
+    "radix_sort": jnp.sort,
+    "running_total": lambda x: lax.cumprod(x, 0),
+    "thin_product": lambda x: x[0] @ x.T,
+    "block_fusion": lambda x: (x * x).sum(1),
 }
 
 pytestmark = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
@@ -111,7 +126,7 @@ pytestmark = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    fire_wherever_legal(monkeypatch)
+    fire_wherever_legal(monkeypatch, routines=True, scores_per_block=64, least_queries_per_block=4)
 
 
 def alone(rule, fn=None, **options):

@@ -32,6 +32,7 @@ from tracer.jit.arguments import named, without_data
 from tracer.jit.caching import enable_cache
 from tracer.jit.decorator import Compiled
 from tracer.jit.files import write_atomically
+from tracer.jit.memory import keep_memory
 from tracer.jit.targets import planning_for
 from tracer.reporting import explain
 
@@ -43,6 +44,8 @@ def run(request: Request) -> int:
     report = request.output("report")
     with _in_one_line():
         options = replace(_options(request), autotune=request.flags.autotune)
+        if request.flags.keep_memory:
+            keep_memory()
         startup.start(configured_by_flags())
         if request.flags.cache:
             enable_cache()

@@ -128,6 +128,9 @@ def _flags(command: str) -> flags.FlagValues:
             "cache", False, "Keep compiled programs on disk, for warm starts.", values
         )
         flags.DEFINE_bool("autotune", False, "Time the doubtful rewrites.", values)
+        flags.DEFINE_bool(
+            "keep_memory", True, "Keep up to 1 GiB of freed memory, unless --nokeep_memory.", values
+        )
     else:
         flags.DEFINE_string("function", None, "The name of the compiled function.", values)
         flags.DEFINE_integer(

@@ -15,7 +15,9 @@ from tracer.rewrites.driver import RuleFault, Swept, rewrite_graph, substitute_o
 from tracer.rewrites.policy import Decision, Policy
 from tracer.rewrites.rule import Rule
 from tracer.rewrites.scope import Scope
-from tracer.rules import LOWERINGS, PREPARATIONS, REWRITES
+from tracer.rules import FUSIONS, LOWERINGS, PREPARATIONS, REWRITES
+from tracer.rules.blocks.fusion import is_slow
+from tracer.rules.cpu.thin_products import is_thin
 from tracer.rules.masking import masks_as_selects
 
 Pass = Callable[[Graph, Scope, Sequence[Rule], Policy], Swept]
@@ -39,6 +41,16 @@ def lower(graph: Graph, scope: Scope, rules: Sequence[Rule], policy: Policy) -> 
     return (graph if result is merged else result), decisions
 
 
+def fuse(graph: Graph, scope: Scope, rules: Sequence[Rule], policy: Policy) -> Swept:
+    """Opening every call takes time, so it first looks for what these rules could take."""
+    machine, nodes = scope.target.machine, (x for each in graph.walk() for x in each.nodes)
+    if not machine.has_routines or not any(
+        is_slow(x, machine) or is_thin(x, machine) for x in nodes
+    ):
+        return graph, []
+    return rewrite_graph(graph, scope, rules, policy)
+
+
 def stages(options: Options) -> list[Stage]:
     return [
         Stage("masks", masks_as_selects, PREPARATIONS, only_prepares=True),
@@ -46,6 +58,7 @@ def stages(options: Options) -> list[Stage]:
         Stage("partition", partition, ()),
         Stage("lower", lower, LOWERINGS),
         Stage("native", run_natively, (native_kernel,)),
+        Stage("fuse", fuse, FUSIONS),
     ]
 
 

@@ -46,6 +46,12 @@ CANCELS_EXPONENTIALS = jax.__version_info__ < (0, 11)
 # From 0.12 XLA:CPU sorts keys with their values about as quickly as keys alone.
 SORTS_PAIRS_QUICKLY = jax.__version_info__ >= (0, 12)
 
+# From 0.12 XLA:CPU reduces a short axis that is not the last about as quickly as any other.
+REDUCES_SHORT_COLUMNS_QUICKLY = jax.__version_info__ >= (0, 12)
+
+# Before 0.12 XLA:CPU multiplies a vector by a transposed matrix without transposing it.
+FOLDS_TRANSPOSED_MATRICES = jax.__version_info__ < (0, 12)
+
 # Before 0.11 XLA:CPU widens a whole bfloat16 array to scatter into it, but leaves integers alone.
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 

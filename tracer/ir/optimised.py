@@ -89,6 +89,10 @@ def _lower_for_platforms(context: Any, args: Sequence[Any], versions: _Versions)
         branches = {platform: core.jaxpr_as_fun(each) for platform, each in jaxprs.items()}
         return mlir.lower_fun(partial(jax.lax.platform_dependent, **branches))(context, *args)
     (jaxpr,) = jaxprs.values()
+    return lower_jaxpr(context, jaxpr, args)
+
+
+def lower_jaxpr(context: Any, jaxpr: core.ClosedJaxpr, args: Sequence[Any]) -> Any:
     if compat.needs_no_expansion(jaxpr) and context.platforms is None:
         # `lower_fun` binds each operation again, which takes as long as lowering it.
         return compat.lower_in_place(context, jaxpr, args)

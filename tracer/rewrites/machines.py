@@ -15,6 +15,7 @@ class Machine:
 
     is_measured: bool = True  # if not, a modelled gain counts only if it lowers work and traffic
     ignores_costs: bool = False  # for testing: every rule fires wherever it is legal
+    has_routines: bool = True  # whether our own machine code can run there
 
     products_per_element: float = 16  # multiplied and added while one element moves
     least_saving: float = 2**15  # less is lost in the cost of a call
@@ -49,6 +50,13 @@ class Machine:
     least_classes_per_feature: float = 4
     tokens_per_chunk: int = 256  # with far fewer, adding to the head's gradient would dominate
 
+    # Attention.
+    least_attention_scores: int = 2**22
+    least_attention_keys: int = 512
+    most_keys_per_query: float = 8
+    scores_per_block: int = 2**19
+    least_queries_per_block: int = 64
+
     # Many branches of one array.
     least_branches: int = 8
     most_branch_elements: int = 256  # beyond that, starting a kernel costs little beside its work
@@ -75,11 +83,17 @@ class Machine:
     # Sorting.
     most_kept_of_sort: float = 1 / 4
     least_sorted_elements: int = 2048
+    most_radix_words: int = 4  # of 32 bits, in all the keys; each takes a sort of its own
 
     # Short axes.
     longest_unrolled_axis: int = 8
     least_unrolled_terms: int = 2**15
     least_unrolled_batch_depth: int = 8 if compat.BATCHES_TINY_PRODUCTS else 0
+
+    # A large array times a few rows.
+    most_thin_rows: int = 4
+    least_thin_elements: int = 2**14
+    least_thin_depth: int = 16
 
     # Cumulative sums.
     least_cumsum_length: int = 64
@@ -102,6 +116,24 @@ class Machine:
     most_unrolled_groups: int = 8
     least_unrolled_width: int = 17
     least_reordered_width: int = 32  # with fewer channels, XLA's scalar loop is as fast
+    least_convolution_products: int = 2**18
+    most_convolution_terms: int = 2**13  # with more, a panel of weights does not stay in the cache
+    least_convolution_reuse: int = 32  # of each weight, which repays packing it
+
+    # Reductions and random bits, a block of rows at a time.
+    least_blocked_elements: int = 2**16
+    least_block_rows: int = 16  # of an axis that is cut into blocks
+    least_wide_axis: int = 4096  # beside which a short axis makes blocks that leave the cache
+    least_wide_block_rows: int = 64
+    block_elements: int = 2**12  # of each array
+    quick_operation: float = 0.1  # on an element that is in a register
+    slow_operation: float = 1.5  # such as `exp`
+    reduction_start: float = 2**17  # for XLA to hand one to its threads
+    longest_short_reduction: int = 32
+    short_row_term: float = 3  # under XLA, where a term of a long sum costs 1
+    short_column_term: float = 1.5 if compat.REDUCES_SHORT_COLUMNS_QUICKLY else 8
+    random_element: float = 80
+    native_random_element: float = 16
 
     # Native kernels. Beyond these sizes XLA shares an operation among threads, or has a better way.
     most_native_elements: int = 2**16
@@ -123,6 +155,7 @@ class Machine:
     native_step: float = 12
     native_element: float = 0.25  # of one operation on an array that lies in the cache
     looped_element_factor: float = 2.5  # XLA copies a loop's arrays, and uses narrower vectors
+    least_threaded_loop: float = 2**21  # from which two loops are better as a kernel each
     assumed_trips: int = 64  # of a `while_loop`
     most_elements_in_xla_loop: int = 256  # that a body may touch, if XLA is to compile it whole
 
@@ -131,7 +164,11 @@ CPU = Machine()
 # Nothing is measured on an accelerator, so each borrows the CPU's figures and is trusted less.
 # The quick stabilisers branch, which would make the host wait for it.
 UNMEASURED = replace(
-    CPU, is_measured=False, least_cheaply_stabilised=math.inf, most_stabilised_softmax=math.inf
+    CPU,
+    is_measured=False,
+    has_routines=False,
+    least_cheaply_stabilised=math.inf,
+    most_stabilised_softmax=math.inf,
 )
 # For preparing a gradient, which must not depend on where it is computed, or on its size.
 NO_PLATFORM = replace(UNMEASURED, spare_bytes=math.inf)

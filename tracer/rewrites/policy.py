@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from tracer.ir.sources import Line
 from tracer.rewrites.costs import UNMEASURED_HERE, Estimate, Objection, Verdict, objection_to
-from tracer.rewrites.rule import Rule
+from tracer.rewrites.rule import NATIVE, Rule
 from tracer.rewrites.site import Site
 
 
@@ -50,6 +50,8 @@ class Policy:
         """Why `rule` may not fire at `site`, whatever it would gain."""
         if rule.name in self.disabled:
             return "it is named in disable_rewrites"
+        if rule.is_native and NATIVE in self.disabled:
+            return f"it runs machine code, and {NATIVE} is named in disable_rewrites"
         if rule.name in self.slower:
             return "autotune timed the program as faster without it"
         if site.target.numerics == "strict" and not rule.exact:

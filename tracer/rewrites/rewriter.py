@@ -135,10 +135,9 @@ def commit(graph: Graph, rewriters: Sequence[Rewriter]) -> Graph:
     producers = {value: node for node in every for value in node.outputs}
     effectful = [node for node in every if not node.pure]
     roots = [*effectful, *(producers[value] for value in outputs if value in producers)]
-    live = set(_in_order(roots, producers))
-    nodes = _in_order([node for node in every if node in live], producers)
-    if [node for node in nodes if not node.pure] != effectful:
-        raise ValueError("it would reorder side effects")
+    live = set(_in_order(roots, producers, {}))
+    earlier = dict(zip(effectful[1:], effectful, strict=False))
+    nodes = _in_order([node for node in every if node in live], producers, earlier)
     return graph.with_body(nodes, outputs)
 
 
@@ -152,8 +151,10 @@ def latest(values: Iterable[Value], replaced: Mapping[Value, Value]) -> list[Val
     return found
 
 
-def _in_order(roots: Sequence[Node], producers: Mapping[Value, Node]) -> list[Node]:
-    """`roots` and all that they need, each after what it reads."""
+def _in_order(
+    roots: Sequence[Node], producers: Mapping[Value, Node], earlier: Mapping[Node, Node]
+) -> list[Node]:
+    """`roots` and all that they need, each after what it reads and after the `earlier` effect."""
     done: dict[Node, None] = {}
     started: set[Node] = set()
     pending = [(node, False) for node in reversed(roots)]
@@ -163,8 +164,11 @@ def _in_order(roots: Sequence[Node], producers: Mapping[Value, Node]) -> list[No
             done[node] = None
         elif node not in done:
             if node in started:
+                if earlier:
+                    raise ValueError("it would reorder side effects")
                 raise ValueError("it made an operation depend on its own result")
             started.add(node)
             pending.append((node, True))
             pending += [(producers[x], False) for x in reversed(node.inputs) if x in producers]
+            pending += [(earlier[node], False)] if node in earlier else []
     return list(done)

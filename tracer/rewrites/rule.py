@@ -18,6 +18,7 @@ from tracer.rewrites.site import Site
 Found = TypeVar("Found")
 Estimator = Callable[[Found, Node, Machine], Iterable[Estimate]]
 CPU_ONLY = ("cpu",)
+NATIVE = "native_kernel"
 
 
 def always_pays(found: Any, node: Node, machine: Machine) -> Iterable[Estimate]:
@@ -39,6 +40,7 @@ class Rule:
     exact: bool = False  # True if it keeps every value, NaN and Inf included
     partitionable: bool = False  # True if it adds no traffic between devices
     platforms: tuple[str, ...] | None = None  # elsewhere its gain is uncertain; None for all
+    is_native: bool = False  # True if it runs our machine code; `NATIVE` switches all such off
     xla_hints: frozenset[str] = frozenset()  # for `compat.xla_options`, once it has fired
 
     def __repr__(self) -> str:

@@ -3,6 +3,7 @@
 Where several match one operation, the first to fire wins, so their order is part of the design.
 """
 
+from tracer.rules.blocks.fusion import block_fusion
 from tracer.rules.cpu.convolutions import (
     channels_last_convolution,
     grouped_convolution,
@@ -13,14 +14,20 @@ from tracer.rules.cpu.gradients import (
     flatten_weight_gradient,
 )
 from tracer.rules.cpu.lowerings import REGISTERED
+from tracer.rules.cpu.routines import direct_convolution, radix_sort, running_total
 from tracer.rules.cpu.short_axes import unroll_short_product, unroll_short_sum
+from tracer.rules.cpu.thin_products import thin_product
+from tracer.rules.linalg.batches import shared_operand, sum_over_examples
+from tracer.rules.linalg.diagonals import diagonal_matrix
 from tracer.rules.linalg.gathers import gather_first, sampled_product
+from tracer.rules.linalg.kronecker import kronecker_product, kronecker_solve
 from tracer.rules.linalg.matrices import low_rank_update, solve_for_inverse
 from tracer.rules.linalg.reordering import reorder_products
 from tracer.rules.linalg.slices import slice_first
 from tracer.rules.loops.rerolling import reroll_loop
 from tracer.rules.loops.scans import hoist_from_scan, sink_from_scan
 from tracer.rules.masking import mask_as_select
+from tracer.rules.nn.blocked_attention import block_attention
 from tracer.rules.nn.chunked_head import chunk_head
 from tracer.rules.nn.cross_entropy import pick_class, sum_of_scatter
 from tracer.rules.nn.normalisation import softmax_gradient, variance_gradient
@@ -37,7 +44,7 @@ from tracer.rules.stability import STABILISERS
 PREPARATIONS = (mask_as_select,)
 
 # Each of these sees a whole graph once, before the others see it an operation at a time.
-_WHOLE_GRAPH = (hoist_over_split, reroll_loop, sparse_optimiser, chunk_head)
+_WHOLE_GRAPH = (hoist_over_split, reroll_loop, sparse_optimiser, chunk_head, block_attention)
 
 REWRITES = (
     *_WHOLE_GRAPH,
@@ -45,12 +52,17 @@ REWRITES = (
     hoist_over_concatenate,
     sparse_update,
     one_hot_product,
+    shared_operand,
+    kronecker_product,
     reorder_products,
+    sum_over_examples,
     slice_first,
     gather_first,
     sampled_product,
     low_rank_update,
     solve_for_inverse,
+    kronecker_solve,
+    diagonal_matrix,
     top_of_sort,
     hoist_from_scan,
     sink_from_scan,
@@ -69,10 +81,16 @@ LOWERINGS = (
     average_pool_gradient,
     grouped_convolution,
     short_convolution,
+    direct_convolution,
     channels_last_convolution,
+    radix_sort,
+    running_total,
     *REGISTERED,
 )
 
-RULES = PREPARATIONS + REWRITES + LOWERINGS
+# These take what is too large for a kernel of small operations, once those kernels are chosen.
+FUSIONS = (block_fusion, thin_product)
 
-__all__ = ["LOWERINGS", "PREPARATIONS", "REWRITES", "RULES"]
+RULES = PREPARATIONS + REWRITES + LOWERINGS + FUSIONS
+
+__all__ = ["FUSIONS", "LOWERINGS", "PREPARATIONS", "REWRITES", "RULES"]

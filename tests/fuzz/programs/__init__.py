@@ -1,6 +1,6 @@
 """Seeded programs that lean towards a rule's pattern and its near misses."""
 
-from tests.fuzz.programs import algebra, kernels, stability, structure, training
+from tests.fuzz.programs import algebra, kernels, large, matrices, stability, structure, training
 from tests.fuzz.programs.program import Program
 
 # Each family, with the rules that it must make fire, and how far results may differ by rounding.
@@ -32,6 +32,17 @@ FAMILIES = {
     stability.sigmoids: (["log_one_plus_exp", "sigmoid_by_hand"], 2e-6),
     stability.sums_of_exponentials: (["log_sum_exp"], 1e-5),
     stability.masked_products: (["slice_first"], 0),
+    matrices.shared_weights: (["shared_operand"], 0),
+    matrices.summed_examples: (["sum_over_examples"], 0),
+    matrices.kroneckers: (["kronecker_product"], 0),
+    matrices.kronecker_systems: (["kronecker_solve"], 1e-5),
+    matrices.diagonals: (["diagonal_matrix"], 1e-5),
+    large.attentions: (["block_attention"], 1e-4),
+    large.convolutions: (["direct_convolution"], 0),
+    large.whole_sorts: (["radix_sort"], 0),
+    large.running_totals: (["running_total"], 1e-5),
+    large.thin_products: (["thin_product"], 0),
+    large.reductions: (["block_fusion"], 1e-4),
 }
 
 __all__ = ["FAMILIES", "Program"]

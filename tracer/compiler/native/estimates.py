@@ -19,7 +19,7 @@ _LEFT_TO_XLA = frozenset(
     {"conv_general_dilated", "fft", "eig", "eigh", "svd", "schur", "select_and_scatter_add"}
     | {"shard_map", "pallas_call", "ffi_call", "sharding_constraint", "reshard"}
     | {"psum", "psum_invariant", "pmax", "pmin", "all_gather", "all_to_all", "ppermute"}
-    | {"axis_index", "reduce_scatter", "layout_constraint"}
+    | {"axis_index", "reduce_scatter", "layout_constraint", "tracer_routine"}
 )
 _FREE = ops.RESHAPES | ops.COPIES | {"stop_gradient", "name", "random_wrap", "random_unwrap"}
 _FUSED_BY_XLA = ops.ELEMENTWISE | ops.CUTS | ops.JOINS | {"transpose", "iota", "rev", "pad"}

@@ -1,7 +1,7 @@
 """Gathers the operations that a kernel can take into as few regions as their order allows."""
 
 import collections
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import NamedTuple
 
 from tracer.ir import ops
@@ -29,8 +29,13 @@ def shared_nodes(graph: Graph) -> dict[Value, Node]:
     return made
 
 
-def groups(graph: Graph, shared: dict[Value, Node], fits: Callable[[Node], bool]) -> list[Group]:
-    """Each operation goes in the earliest group that it can, and effects keep their order."""
+def groups(
+    graph: Graph, shared: dict[Value, Node], fits: Callable[[Node], bool], apart: Container[Node]
+) -> list[Group]:
+    """Each operation goes in the earliest group that it can, and effects keep their order.
+
+    Those that are kept `apart` have a group each.
+    """
     found: dict[int, Group] = collections.defaultdict(lambda: Group([], []))
     # Even ranks are inside a group, and odd ones after it.
     ranks: dict[Value, int] = {}
@@ -40,12 +45,20 @@ def groups(graph: Graph, shared: dict[Value, Node], fits: Callable[[Node], bool]
             continue
         rank = max((ranks.get(value, 0) for value in node.inputs), default=0)
         rank = max(rank, last_effect) if node.effects else rank
-        is_inside = fits(node)
+        is_inside = fits(node) and node not in apart
         rank += rank % 2 == is_inside
         last_effect = rank if node.effects else last_effect
         ranks.update(dict.fromkeys(node.outputs, rank))
         found[rank // 2][not is_inside].append(node)
-    return [found[number] for number in sorted(found)]
+    ordered = []
+    for number in sorted(found):
+        ordered.append(Group(found[number].inside, []))
+        for node in found[number].after:
+            if node in apart:
+                ordered.append(Group([node], []))
+            else:
+                ordered[-1].after.append(node)
+    return ordered
 
 
 def extract(

@@ -1,29 +1,18 @@
 """The operation that holds a native region: a kernel on this CPU, and its graph anywhere else."""
 
 from collections.abc import Sequence
-from contextlib import nullcontext
 from typing import Any
 
-import jax
 from jax.extend import core
-from jax.extend.mlir import ir
 from jax.interpreters import mlir
 
 from lowering.native import Draft, call
 from tracer.ir import compat
 from tracer.ir.graph import Graph, Node, Value
-from tracer.ir.jaxprs import to_jaxpr_without_constants
+from tracer.ir.isolated import RegionPrimitive, lower_region, stablehlo_of
+from tracer.ir.routines import is_for_this_cpu
 
-
-class _Region(core.Primitive):
-    multiple_results = True
-
-    def is_high(self, *_: Any, **__: Any) -> bool:
-        """Whatever JAX must expand before lowering, `mlir.lower_fun` expands."""
-        return False
-
-
-native_p = _Region("tracer_native")
+native_p = RegionPrimitive("tracer_native")
 
 
 def native_node(body: Graph, draft: Draft, operands: Sequence[Value], like: Node) -> Node:
@@ -33,51 +22,17 @@ def native_node(body: Graph, draft: Draft, operands: Sequence[Value], like: Node
 
 
 def draft_of(body: Graph) -> Draft:
-    return Draft(_stablehlo_of(body), compat.CANCELS_EXPONENTIALS)
-
-
-def _stablehlo_of(body: Graph) -> ir.Module:
-    """`body` as a program of its own for one CPU, whatever mesh or shard_map it lies in."""
-    jaxpr = to_jaxpr_without_constants(body)
-
-    def region(*args: Any) -> Any:
-        return _alone_p.bind(*args, jaxpr=jaxpr)
-
-    with (
-        jax.enable_x64(True) if body.needs_x64 else nullcontext(),
-        jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())),
-    ):
-        types = [_plain(value.type) for value in body.inputs]
-        return compat.self_contained_module(compat.jit(region, keep_unused=True).trace(*types))
-
-
-def _plain(aval: Any) -> Any:
-    return jax.core.ShapedArray(aval.shape, aval.dtype, weak_type=aval.weak_type)
-
-
-def _in_place(context: Any, *args: Any, jaxpr: core.ClosedJaxpr) -> Any:
-    needs_tracing = compat.unpack(jaxpr)[0].is_high or len(context.tokens_in)
-    if not needs_tracing and context.platforms is None:
-        return compat.lower_in_place(context, jaxpr, args)
-    return mlir.lower_fun(core.jaxpr_as_fun(jaxpr))(context, *args)
+    return Draft.of(stablehlo_of(body), compat.CANCELS_EXPONENTIALS)
 
 
 def _lower(context: Any, *args: Any, jaxpr: core.ClosedJaxpr, draft: Draft) -> Any:
-    module = context.module_context
-    if module.lowering_parameters.for_export or tuple(module.platforms) != ("cpu",):
-        return _in_place(context, *args, jaxpr=jaxpr)
+    if not is_for_this_cpu(context):
+        return lower_region(context, *args, jaxpr=jaxpr)
     kernel = draft.kernel()
-    module.add_keepalive(kernel)
-    return call(kernel, args, lambda: _in_place(context, *args, jaxpr=jaxpr))
+    context.module_context.add_keepalive(kernel)
+    return call(kernel, args, lambda: lower_region(context, *args, jaxpr=jaxpr))
 
 
 native_p.def_impl(lambda *args, jaxpr, draft: core.jaxpr_as_fun(jaxpr)(*args))
 native_p.def_effectful_abstract_eval(lambda *_, jaxpr, draft: (jaxpr.out_avals, jaxpr.effects))
 mlir.register_lowering(native_p, _lower)
-
-# Lowers a jaxpr without tracing it again, so its types may still name the axes of a shard_map.
-_alone_p = _Region("tracer_region")
-_alone_p.def_effectful_abstract_eval(
-    lambda *_, jaxpr: ([_plain(aval) for aval in jaxpr.out_avals], jaxpr.effects)
-)
-mlir.register_lowering(_alone_p, _in_place)

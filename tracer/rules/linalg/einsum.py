@@ -8,19 +8,14 @@ from jax import lax
 from tracer.ir.graph import Node, Value, has_fixed_sizes
 from tracer.ir.ops import Dot
 from tracer.rewrites.costs import Work
-from tracer.rewrites.patterns import match, op, var
 from tracer.rewrites.site import Site
+from tracer.rules.linalg.identities import identity_axes
 
 Labels = tuple[int | None, ...]  # one for each axis; None for an axis of length 1
 
 MAX_FACTORS = 7  # the search for the best order is exponential in their number
 _MAX_DEPTH = 32
 _NARROW = 8
-_ROW = op("iota", dimension=var("row"), shape=var("shape"))
-_COLUMN = op("iota", dimension=var("column"), shape=var("shape"))
-_EYES = (op("eq", op("add", _ROW, 0), _COLUMN), op("eq", _ROW, _COLUMN))
-
-
 _LINKS = frozenset(
     {"mul", "div", "square", "integer_pow", "select_n", "convert_element_type", "stop_gradient"}
     | {"broadcast_in_dim", "transpose", "reduce_sum"}
@@ -165,11 +160,9 @@ class Einsum:
 
     def _join(self, mask: Value, labels: Labels) -> bool:
         """If `mask` is an identity matrix, make its two labels one."""
-        found = next(filter(None, (match(each, mask, self.site) for each in _EYES)), None)
-        comparison = self.site.producer(mask)
-        if not (found and comparison and comparison.inputs[0].dtype.name in ("int32", "int64")):
+        if (axes := identity_axes(mask, self.site)) is None:
             return False
-        pair = self._same((labels[found["row"]], labels[found["column"]]))
+        pair = self._same(tuple(labels[axis] for axis in axes))
         if None in pair:
             return False
         kept, gone = sorted(each for each in pair if each is not None)  # the result's come first

@@ -3,13 +3,11 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array
 
-from tracer.ir.graph import Constant, Graph, Node, Value, has_fixed_sizes
-from tracer.ir.inlining import inline_calls
-from tracer.ir.jaxprs import as_if_at, bind_node
+from tracer.ir.graph import Node, Value, has_fixed_sizes
+from tracer.ir.jaxprs import bind_node
 from tracer.ir.ops import Dot
 from tracer.rewrites.costs import Estimate, Gain, Loss, Work
 from tracer.rewrites.machines import Machine
@@ -17,6 +15,7 @@ from tracer.rewrites.rewriter import Arrays, Decline
 from tracer.rewrites.rule import node_rule
 from tracer.rewrites.site import Site
 from tracer.rules.accuracy import WIDE_NUMBERS, require_same_digits
+from tracer.rules.linalg.references import arguments_of, trace_like
 
 _MATMUL = ((1,), (0,))
 
@@ -108,32 +107,6 @@ def low_rank_update(update: _Update, node: Node, arrays: Arrays) -> Array:
     return main - extra if update.negated else main + extra
 
 
-def _argument_of(reference: Graph, value: Value, site: Site) -> Value | None:
-    """The x for which `value` is computed just as `reference(x)` is."""
-    makers = {each: node for node in reference.nodes for each in node.outputs}
-    same: dict[Value, Value] = {}
-    pending = [(reference.outputs[0], value)]
-    while pending:
-        model, value = pending.pop()
-        if isinstance(model, Constant):
-            if site.constant(value) != model.data:
-                return None
-        elif model in same or model not in makers:
-            if same.setdefault(model, value) is not value:
-                return None
-        else:
-            same[model], maker, node = value, makers[model], site.producer(value)
-            if not (node and node.op == maker.op and len(node.inputs) == len(maker.inputs)):
-                return None
-            # As text, because jaxprs among the params compare by identity.
-            if repr(node.params) != repr(maker.params) or value.shape != model.shape:
-                return None
-            if node.outputs.index(value) != maker.outputs.index(model):
-                return None
-            pending += zip(maker.inputs, node.inputs, strict=True)
-    return same.get(reference.inputs[0])
-
-
 class _Inverse(NamedTuple):
     side: int
     matrix: Value  # that is inverted
@@ -147,13 +120,10 @@ def _inverse_operand(site: Site) -> _Inverse | None:
         is_square = inverse.shape[-1] == inverse.shape[-2]
         if not (solve and solve.op == "custom_linear_solve" and is_square):
             continue
-        # As where it was traced: under the mesh of a shard_map, or a local x64.
-        with as_if_at(solve), jax.enable_x64(inverse.needs_x64 or jax.config.jax_enable_x64):  # type: ignore[attr-defined]
-            reference = site.scope.trace(lambda x: [jnp.linalg.inv(x)], [inverse])
-        if matrix := _argument_of(inline_calls(reference), inverse, site):
+        if found := arguments_of(trace_like(jnp.linalg.inv, [inverse], solve, site), inverse, site):
             if Dot(site.node).batch[side] != tuple(range(len(inverse.shape) - 2)):
                 raise Decline("the product does not pair its batch with the batch of matrices")
-            return _Inverse(side, matrix, is_shared=site.uses(inverse) > 1)
+            return _Inverse(side, found[0], is_shared=site.uses(inverse) > 1)
     return None
 
 

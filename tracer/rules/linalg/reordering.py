@@ -70,12 +70,22 @@ def _forms_a_gram_matrix(order: _Order, factors: Sequence[Factor]) -> bool:
 
 
 def _longest_sum(order: _Order, lengths: Sequence[int]) -> int:
-    """Of those in its products. XLA adds pairwise only where the result is a scalar."""
+    """Of those in its products. XLA adds pairwise only in a sum, or for a scalar result."""
     if isinstance(order.parts, int):
         return 0
     a, b = order.parts
     summed = math.prod(lengths[each] for each in (a.labels | b.labels) - order.labels)
-    return max(summed if order.labels else 0, _longest_sum(a, lengths), _longest_sum(b, lengths))
+    own = summed if order.labels and not _is_a_sum(order, lengths) else 0
+    return max(own, _longest_sum(a, lengths), _longest_sum(b, lengths))
+
+
+def _is_a_sum(order: _Order, lengths: Sequence[int]) -> bool:
+    """Whether its last step is a batch of long inner products, which are best written as sums."""
+    if isinstance(order.parts, int) or not order.labels:
+        return False
+    a, b = order.parts
+    is_long = math.prod(lengths[each] for each in a.labels - order.labels) > MOST_SUMMED
+    return a.labels == b.labels and is_long
 
 
 class _Reordered(NamedTuple):
@@ -129,6 +139,9 @@ def reorder_products(found: _Reordered, node: Node, arrays: Arrays) -> Array:
             parts = [computed(each) for each in order.parts]
         met = dict.fromkeys(label for _, labels in parts for label in labels)
         kept = [each for each in met if each in order.labels]
+        if _is_a_sum(order, einsum.lengths):
+            first, second = (jnp.einsum(*part, list(met)) for part in parts)
+            parts = [(first * second, list(met))]
         return jnp.einsum(*itertools.chain(*parts), kept, precision=precision), kept
 
     array, labels = computed(order)

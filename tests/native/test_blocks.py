@@ -1,0 +1,95 @@
+"""Reductions and random bits that run a block of rows at a time."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+import tracer
+from lowering.native import compiling
+from lowering.native.kernel import write_kernel
+from lowering.native.reading import read
+from tests.native.support import assert_close, call_between_guards
+from tests.support import assert_like_jit, fire_wherever_legal, fired, normal, reasons
+
+
+@pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
+@pytest.mark.parametrize("shape", [(100_003,), (3, 67, 500)])
+def test_random_bits_are_the_same(dtype, shape):
+    with jax.enable_x64(True):
+        key = jax.random.key(2**40 + 5)
+        step = assert_like_jit(lambda key: jax.random.bits(key, shape, dtype), key)
+        assert fired(step, key) == ["block_fusion"]
+
+
+@pytest.mark.parametrize("impl", ["threefry2x32", "rbg"])
+def test_other_generators_are_left_alone(impl):
+    key = jax.random.key(0, impl=impl)
+    with jax.threefry_partitionable(False):
+        step = assert_like_jit(lambda key: jax.random.uniform(key, (300, 500)), key)
+        assert "block_fusion" not in fired(step, key)
+
+
+def test_dropout_stores_no_bits():
+    def dropout(key, x):
+        return jnp.where(jax.random.bernoulli(key, 0.9, x.shape), x, 0)
+
+    args = jax.random.PRNGKey(1), normal(64, 4096)
+    memory = assert_like_jit(dropout, *args).lower(*args).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < args[1].nbytes / 2
+
+
+def test_a_sum_over_the_rows_counts_each_once():
+    """The rows are a prime number, so the last block overlaps the one before it."""
+    x = jnp.round(normal(4099, 64))
+    assert fired(assert_like_jit(lambda x: ((x * x).sum(0), (x + 1).sum()), x), x) == [
+        "block_fusion"
+    ]
+
+
+def test_a_maximum_is_found_again_among_its_terms():
+    def gradient(x, y):
+        return jax.grad(lambda x: (x * 1.1 + y).max(0).sum())(x)
+
+    args = normal(512, 512), normal(512, 512, seed=1)
+    assert "block_fusion" in fired(assert_like_jit(gradient, *args, rtol=1e-6), *args)
+
+
+def test_effects_keep_their_order():
+    seen = []
+
+    def noted(name, x):
+        return jax.experimental.io_callback(lambda x: seen.append(name) or x, x, x, ordered=True)
+
+    def fn(x):
+        first = noted("first", (x * x).sum(1))
+        second = noted("second", x[:, 0])
+        return first, (x * second[:, None]).sum(1)
+
+    x = normal(512, 512)
+    assert "block_fusion" in fired(fn, x)
+    jax.block_until_ready(tracer.compile(fn)(x))
+    assert seen == ["first", "second"]
+
+
+def test_a_near_miss():
+    assert "measured to pay from" in reasons(lambda x: jax.nn.softmax(x), normal(200, 200))
+
+
+@pytest.mark.parametrize("vector_bytes", [16, 32, 64])
+def test_blocks_stay_within_their_buffers(monkeypatch, vector_bytes):
+    def fn(x):
+        return jax.nn.softmax(x), (x * x).sum((0, 1))
+
+    def keep_source(module, cancels_exponentials, tiling):
+        program = read(module.operation.clone().opview)
+        sources.append(write_kernel(program, vector_bytes, True, tiling))
+        tiles.append(tiling.tiles)
+        return make_draft(module, cancels_exponentials, tiling)
+
+    fire_wherever_legal(monkeypatch, routines=True, block_elements=256)
+    sources, tiles, make_draft, x = [], [], compiling.Draft.of, normal(3, 37, 31)
+    monkeypatch.setattr(compiling.Draft, "of", keep_source)
+    assert fired(fn, x) == ["block_fusion"]
+    types = [x, jax.ShapeDtypeStruct((tiles[0], 31), x.dtype)]
+    weights, parts = call_between_guards(sources[0], [x], types)
+    assert_close((weights, parts.sum(0)), fn(x), ulps=8)

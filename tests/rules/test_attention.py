@@ -1,0 +1,72 @@
+"""Attention in blocks, as the libraries write it."""
+
+import equinox as eqx
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import pytest
+
+import tracer
+from tests.support import assert_like_jit, fired, normal, reasons, with_constants
+
+
+def by_hand(q, k, v):
+    scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) / 4
+    scores = jnp.where(jnp.tril(jnp.ones(scores.shape[-2:], bool)), scores, -jnp.inf)
+    return jnp.einsum("bhqk,bkhd->bqhd", jax.nn.softmax(scores), v)
+
+
+def in_flax(q, k, v):
+    dropout = {"dropout_rng": jax.random.key(0), "dropout_rate": 0.1, "broadcast_dropout": False}
+    return nn.dot_product_attention(q, k, v, mask=nn.make_causal_mask(q[..., 0, 0]), **dropout)
+
+
+def in_equinox(*inputs):
+    layer = eqx.nn.MultiheadAttention(2, 16, key=jax.random.key(0))
+    return jax.vmap(layer)(*(x.reshape(*x.shape[:2], 16) for x in inputs))
+
+
+def with_grouped_heads(q, k, v):
+    return jax.nn.dot_product_attention(q, k[:, :, :1], v[:, :, :1], is_causal=True)
+
+
+def gradients_of(layer):
+    return jax.grad(lambda *inputs: jnp.sin(layer(*inputs)).sum(), (0, 1, 2))
+
+
+def inputs(length):
+    return [normal(1, length, 2, 8, seed=seed) for seed in range(3)]
+
+
+@pytest.fixture
+def small_blocks(monkeypatch):
+    with_constants(
+        monkeypatch, least_attention_scores=2**16, least_attention_keys=256, scores_per_block=2**12
+    )
+
+
+@pytest.mark.parametrize("layer", [by_hand, in_flax, in_equinox, with_grouped_heads])
+def test_memory_grows_linearly(layer, small_blocks):
+    step = assert_like_jit(gradients_of(layer), *inputs(263), rtol=1e-5)
+    assert fired(step, *inputs(263)).count("block_attention") == 1
+    short, long = (step.lower(*inputs(n)).compile().memory_analysis() for n in (1024, 4096))
+    assert long.temp_size_in_bytes < 4.5 * short.temp_size_in_bytes
+
+
+def test_layers_that_feed_each_other(small_blocks):
+    step = assert_like_jit(
+        gradients_of(lambda q, k, v: by_hand(k, by_hand(q, k, v), v)), *inputs(256), rtol=1e-5
+    )
+    assert fired(step, *inputs(256)).count("block_attention") == 2
+
+
+def test_it_declines_if_the_weights_are_returned(small_blocks):
+    def with_weights(q, k, v):
+        weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))
+        return jnp.einsum("bhqk,bkhd->bqhd", weights, v), weights
+
+    assert "as large as the scores is needed elsewhere" in reasons(with_weights, *inputs(256))
+
+
+def test_short_sequences_are_left_alone():
+    assert "block_attention" not in fired(tracer.compile(gradients_of(by_hand)), *inputs(256))

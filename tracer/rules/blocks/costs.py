@@ -1,0 +1,76 @@
+"""What a group costs under XLA, and as one kernel."""
+
+from collections import Counter
+
+from tracer.ir import ops
+from tracer.ir.graph import Node
+from tracer.rewrites.costs import Gain, Work
+from tracer.rewrites.machines import Machine
+from tracer.rules.blocks.cuts import ON_BITS, VIEWS
+from tracer.rules.blocks.groups import Group, bytes_of
+
+_QUICK = ops.SINGLE_INSTRUCTIONS | ON_BITS | {"div", "sqrt", "concatenate", "pad", "is_finite"}
+# XLA's library for reductions works these out on the way. Any other term is stored first.
+_FUSED_INTO_SUMS = ops.SUMS | {"mul", "div", "neg", "abs", "square", "exp", "broadcast_in_dim"}
+
+
+def gain_of(group: Group, machine: Machine) -> Gain:
+    boundary = [value for value, _ in group.operands] + [x.outputs[0] for x in group.results]
+    moved = bytes_of(boundary) / 4
+    common = sum(_arithmetic(node, machine) for node in group.cuts)
+    in_xla, natively = moved + common, moved + common + machine.library_call
+    reductions = [node for node in group.cuts if node.op in ops.REDUCTIONS]
+    in_xla -= max((node.inputs[0].size for node in reductions), default=0)  # counted in `moved`
+    # A result that depends on a reduction takes another pass.
+    in_xla += sum(x.outputs[0].size for x in group.results if reductions)
+    reads = Counter(value for node in group.cuts for value in set(node.inputs))
+    stored = set()
+    for node in group.cuts:
+        (result,) = node.outputs
+        if node.op == "random_bits":
+            in_xla += result.size * machine.random_element
+            natively += result.size * machine.native_random_element
+        elif node.op == "rem" and result.is_inexact:
+            in_xla += result.size * machine.library_element
+        elif node.op in ops.REDUCTIONS and (terms := node.inputs[0]).size > result.size:
+            in_xla += terms.size * (_term_in_xla(node, machine) + 2 * (terms in stored))
+            in_xla += machine.reduction_start * (terms.size >= machine.least_fused_elements)
+            natively += terms.size * _native_term(node, machine)
+        is_fused = node.op in _FUSED_INTO_SUMS | VIEWS | ops.REDUCTIONS
+        is_shared = reads[result] > 1 and node.op not in VIEWS
+        follows_stored = any(x in stored and x.size >= result.size for x in node.inputs)
+        if not is_fused or is_shared or follows_stored:
+            stored.add(result)
+    return Gain(Work(elements=in_xla), Work(elements=natively))
+
+
+def _arithmetic(node: Node, machine: Machine) -> float:
+    if node.op in VIEWS or node.op in ops.REDUCTIONS:
+        return 0
+    each = machine.quick_operation if node.op in _QUICK else machine.slow_operation
+    return node.outputs[0].size * each
+
+
+def _is_short(reduction: Node, machine: Machine) -> bool:
+    return reduction.inputs[0].size <= machine.longest_short_reduction * reduction.outputs[0].size
+
+
+def _is_along_rows(reduction: Node) -> bool:
+    shape = reduction.inputs[0].shape
+    return all(length == 1 for length in shape[max(reduction.params["axes"]) + 1 :])
+
+
+def _term_in_xla(reduction: Node, machine: Machine) -> float:
+    if not _is_short(reduction, machine):
+        return 1
+    if _is_along_rows(reduction):
+        return machine.short_row_term if reduction.op == "reduce_sum" else 1
+    return machine.short_column_term
+
+
+def _native_term(reduction: Node, machine: Machine) -> float:
+    if reduction.op in ("argmax", "argmin"):
+        return 2 * machine.slow_operation
+    if reduction.op == "reduce_sum":
+        return machine.quick_operation
+    return 2 if _is_short(reduction, machine) and _is_along_rows(reduction) else 0.5
