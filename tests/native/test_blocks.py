@@ -2,6 +2,7 @@
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import tracer
@@ -54,6 +55,17 @@ def test_a_maximum_is_found_again_among_its_terms():
     assert "block_fusion" in fired(assert_like_jit(gradient, *args, rtol=1e-6), *args)
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+@pytest.mark.parametrize("extreme", [jnp.max, jnp.min])
+def test_an_extreme_shows_a_nan(extreme, axis, monkeypatch):
+    """NumPy is the reference, since XLA's library for large reductions can skip a NaN."""
+    fire_wherever_legal(monkeypatch, routines=True, block_elements=256)
+    x = normal(67, 45).at[3, 7].set(jnp.nan).at[66, 44].set(jnp.nan)
+    step = tracer.compile(lambda x: extreme(2 * x, axis))
+    assert fired(step, x) == ["block_fusion"]
+    assert_close(step(x), getattr(np, extreme.__name__)(2 * np.asarray(x), axis))
+
+
 def test_effects_keep_their_order():
     seen = []
 
@@ -61,9 +73,9 @@ def test_effects_keep_their_order():
         return jax.experimental.io_callback(lambda x: seen.append(name) or x, x, x, ordered=True)
 
     def fn(x):
-        first = noted("first", (x * x).sum(1))
+        first = noted("first", jax.nn.softmax(x))
         second = noted("second", x[:, 0])
-        return first, (x * second[:, None]).sum(1)
+        return first, jax.nn.softmax(x * second[:, None])
 
     x = normal(512, 512)
     assert "block_fusion" in fired(fn, x)
@@ -80,10 +92,11 @@ def test_blocks_stay_within_their_buffers(monkeypatch, vector_bytes):
     def fn(x):
         return jax.nn.softmax(x), (x * x).sum((0, 1))
 
-    def keep_source(module, cancels_exponentials, tiling):
-        program = read(module.operation.clone().opview)
-        sources.append(write_kernel(program, vector_bytes, True, tiling))
-        tiles.append(tiling.tiles)
+    def keep_source(module, cancels_exponentials, tiling=None):
+        if tiling:
+            program = read(module.operation.clone().opview)
+            sources.append(write_kernel(program, vector_bytes, True, tiling))
+            tiles.append(tiling.tiles)
         return make_draft(module, cancels_exponentials, tiling)
 
     fire_wherever_legal(monkeypatch, routines=True, block_elements=256)

@@ -15,10 +15,10 @@ from lowering.registry import Params
 
 
 class Span(NamedTuple):
-    """`count` indices from `first` on, `step` apart. Each moves `reach` further in the image."""
+    """`length` indices from `first` on, `step` apart. Each moves `reach` further in the image."""
 
     first: int
-    count: int
+    length: int
     step: int
     reach: int
 
@@ -33,7 +33,7 @@ class Axis(NamedTuple):
     @property
     def extent(self) -> int:
         """How many elements of the image lie from the first that is read to the last."""
-        return 1 + sum((span.count - 1) * span.reach for span in (self.positions, self.taps))
+        return 1 + sum((span.length - 1) * span.reach for span in (self.positions, self.taps))
 
     def swapped(self) -> Axis:
         return Axis(self.start, self.taps, self.positions)

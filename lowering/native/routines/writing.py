@@ -152,7 +152,8 @@ def run(
 
     The `repr` of the settings must say all there is to them, since it names the machine code.
     """
-    types = [(x.shape, x.dtype.name) for x in (*arguments, *results)]
+    buffers: list[jax.Array | jax.ShapeDtypeStruct] = [*arguments, *results]
+    types = [(x.shape, x.dtype.name) for x in buffers]
     name = f"{write.__module__}.{write.__name__} {settings} {types} {THREADS} {vector_bytes()}"
 
     def source() -> Source:

@@ -20,6 +20,8 @@ def convolutions(p):
         p.array([shape[at] for at in np.argsort(order)])
         for shape, order in zip(shapes, orders, strict=False)
     )
+    # XLA's fallback skips the padding, where an infinite weight would otherwise give a NaN.
+    kernel = jnp.nan_to_num(kernel, posinf=0, neginf=0)
     strides, spread, gaps = ([p.pick(1, 1, 1, 2, 3) for _ in range(rank)] for _ in range(3))
     padding = [(p.pick(0, 1, 2, 5, -1), p.pick(0, 1, 3)) for _ in range(rank)]
 
@@ -66,7 +68,12 @@ def reductions(p):
         x, y = values[-1], p.pick(*values)
         axes = tuple({p.axis(x) % x.ndim for _ in range(p.pick(1, 1, 2))})
         values.append(p.leak(_layer(p, x, y, axes, jax.random.fold_in(key, step))))
-    return p.pick(lambda x: x, jnp.sum, lambda x: x.max(0), lambda x: x.sum(-1))(values[-1])
+    return p.pick(lambda x: x, jnp.sum, lambda x: _largest(x, 0), lambda x: x.sum(-1))(values[-1])
+
+
+def _largest(x, axis, keepdims=False):
+    """XLA's library for large reductions can skip a NaN, so it is given none."""
+    return jnp.nan_to_num(x, posinf=9, neginf=-9).max(axis, keepdims=keepdims)
 
 
 def _layer(p, x, y, axes, key):
@@ -80,7 +87,7 @@ def _layer(p, x, y, axes, key):
         lambda: jnp.tanh(x) + jax.random.uniform(key, x.shape, np.float32),
         lambda: x + (jax.random.bits(key, x.shape, np.uint8) % 4).astype(x.dtype),
         lambda: jnp.where(places % 3 == 0, x, y).sum(**along) / x.size + y,
-        lambda: jnp.where((places > 3).any(**along), x, 0) - x.min(**along),
+        lambda: jnp.where((places > 3).any(**along), x, 0) + _largest(-x, **along),
         lambda: jnp.flip(x, axes) - y.mean(**along),
         lambda: x[::-1].T.mean(0).T[..., None] + y,
     )()

@@ -30,7 +30,9 @@ def shared_weights(p):
     x = p.array((*batch, depth, columns), weights.dtype)
     weights = jnp.broadcast_to(weights, (*batch, rows, depth))
     weights = p.leak(
-        p.pick(weights, -weights, weights * x[..., :1, :1], weights + jnp.arange(depth))
+        p.pick(
+            weights, -weights, weights * x.sum((-2, -1), keepdims=True), weights + jnp.arange(depth)
+        )
     )
     return p.pick(lambda: weights @ x, lambda: x.mT @ weights.mT)()
 

@@ -41,7 +41,8 @@ def cut_of(node: Node, machine: Machine) -> Cut | None:
     if not _is_covered(node):
         return None
     (result,) = node.outputs
-    if node.op in FOLDS and (axis := row_axis(node.inputs[0], machine)) in node.params["axes"]:
+    axis = row_axis(node.inputs[0], machine) if node.op in FOLDS else None
+    if axis is not None and axis in node.params["axes"]:
         return Cut(node.inputs[0].shape[axis], None, (axis,))
     if (axis := row_axis(result, machine)) is None or (axes := _operand_axes(node, axis)) is None:
         return None

@@ -4,12 +4,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.interpreters.ad import zeros_like_aval
+from jax.typing import ArrayLike
 
 from tracer.ir.axes import Window, operand_windows
 from tracer.ir.graph import Node, Value, has_fixed_sizes
@@ -101,7 +102,7 @@ def _in_blocks(
         grid = np.indices(counts, np.int32).reshape(len(counts), -1)
         corners = {x: firsts[x] + row * lengths[x] for x, row in zip(lengths, grid, strict=True)}
 
-        def step(totals: list[Array], starts: Mapping[int, Array]) -> tuple[list[Array], None]:
+        def step(totals: list[Array], starts: Mapping[int, Any]) -> tuple[list[Array], None]:
             block = _Block(attention, lengths, starts, producers, arrays)
             return list(map(block.added_to, totals, nodes)), None
 
@@ -170,7 +171,8 @@ class _Block:
 
     def _computed(self, node: Node, window: Window, operands: Sequence[Window]) -> Array:
         parts = list(map(self._part, node.inputs, operands))
-        starts = {axis: self._starts[x] for axis, x in enumerate(window) if x in self._starts}
+        labels = ((axis, x) for axis, x in enumerate(window) if x is not None)
+        starts = {axis: self._starts[x] for axis, x in labels if x in self._starts}
         return bind_block(node, parts, self._shape(node.outputs[0].shape, window), starts)
 
     def _sliced(self, array: Array, window: Window) -> Array:
@@ -180,7 +182,9 @@ class _Block:
         return lax.dynamic_slice(array, self._corner(window), shape, allow_negative_indices=False)
 
     def _shape(self, whole: Sequence[int], window: Window) -> list[int]:
-        return [self._lengths.get(x, n) for n, x in zip(whole, window, strict=True)]  # type: ignore[arg-type]
+        axes = zip(whole, window, strict=True)
+        return [n if label is None else self._lengths.get(label, n) for n, label in axes]
 
-    def _corner(self, window: Window) -> list[Array]:
-        return [self._starts.get(label, np.int32(0)) for label in window]  # type: ignore[arg-type, misc]
+    def _corner(self, window: Window) -> list[ArrayLike]:
+        zero = np.int32(0)
+        return [zero if label is None else self._starts.get(label, zero) for label in window]
