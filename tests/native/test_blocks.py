@@ -102,7 +102,7 @@ def test_blocks_stay_within_their_buffers(monkeypatch, vector_bytes):
     fire_wherever_legal(monkeypatch, routines=True, block_elements=256)
     sources, tiles, make_draft, x = [], [], compiling.Draft.of, normal(3, 37, 31)
     monkeypatch.setattr(compiling.Draft, "of", keep_source)
-    assert fired(fn, x) == ["block_fusion"]
+    assert fired(tracer.compile(fn, disable_rewrites=["unroll_short_sum"]), x) == ["block_fusion"]
     types = [x, jax.ShapeDtypeStruct((tiles[0], 31), x.dtype)]
     weights, parts = call_between_guards(sources[0], [x], types)
     assert_close((weights, parts.sum(0)), fn(x), ulps=8)
