@@ -132,7 +132,10 @@ class _Fusion:
             return True
         if any(access.step.block is not block for access in accesses):
             return False
-        if _is_outer_product(op):
+        # A sum may take a product unrounded. Two readers must see one value, or `y - y.min()`
+        # could be negative.
+        may_differ = op.kind == "mul" and value.dtype.kind == "f" and len(accesses) > 1
+        if _is_outer_product(op) and not may_differ:
             return True
         if len(accesses) != 1:
             return False

@@ -9,7 +9,7 @@ import tracer
 from lowering.native import compiling
 from lowering.native.kernel import write_kernel
 from lowering.native.reading import read
-from tests.native.support import assert_close, call_between_guards
+from tests.native.support import assert_close, call_between_guards, natively
 from tests.support import assert_like_jit, fire_wherever_legal, fired, normal, reasons
 
 
@@ -53,6 +53,24 @@ def test_a_maximum_is_found_again_among_its_terms():
 
     args = normal(512, 512), normal(512, 512, seed=1)
     assert "block_fusion" in fired(assert_like_jit(gradient, *args, rtol=1e-6), *args)
+
+
+@pytest.mark.parametrize("axis", [0, 1, None])
+@pytest.mark.parametrize(
+    "make", [lambda x: x * x[0], lambda x: x * x[0] + x[1], lambda x: x[:, :1] * x[0]]
+)
+def test_no_element_is_less_than_the_minimum(make, axis, monkeypatch):
+    """It would be, if a product were rounded for the minimum and not for the difference."""
+
+    def excess(x):
+        y = make(x)
+        return y - y.min(axis, keepdims=True)
+
+    fire_wherever_legal(monkeypatch, routines=True, block_elements=256)
+    x = normal(67, 45)
+    assert "block_fusion" in fired(excess, x)
+    for run in (tracer.compile(excess), natively(excess, x)):
+        assert (np.asarray(run(x)).min(axis) == 0).all()
 
 
 @pytest.mark.parametrize("axis", [0, 1])
@@ -99,7 +117,7 @@ def test_blocks_stay_within_their_buffers(monkeypatch, vector_bytes):
             tiles.append(tiling.tiles)
         return make_draft(module, cancels_exponentials, tiling)
 
-    fire_wherever_legal(monkeypatch, routines=True, block_elements=256)
+    fire_wherever_legal(monkeypatch, routines=True, block_elements=256, least_fused_elements=1)
     sources, tiles, make_draft, x = [], [], compiling.Draft.of, normal(3, 37, 31)
     monkeypatch.setattr(compiling.Draft, "of", keep_source)
     assert fired(tracer.compile(fn, disable_rewrites=["unroll_short_sum"]), x) == ["block_fusion"]

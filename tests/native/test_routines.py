@@ -118,6 +118,11 @@ def test_a_permutation_is_the_same():
     assert "radix_sort" in fired(assert_like_jit(shuffled, jax.random.key(3)), jax.random.key(3))
 
 
+def test_a_running_sum_of_negative_zeros_is_positive():
+    x = -jnp.zeros((400, 100))
+    assert fired(assert_like_jit(lambda x: 1 / x.cumsum(0), x), x) == ["running_total"]
+
+
 def test_a_long_running_sum_keeps_its_digits():
     x = jnp.full(2**20, 0.1, np.float32)
     assert fired(jnp.cumsum, x) == ["running_total"]

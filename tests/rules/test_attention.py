@@ -60,6 +60,17 @@ def test_layers_that_feed_each_other(small_blocks):
     assert fired(step, *inputs(256)).count("block_attention") == 2
 
 
+def test_a_long_chain_of_work_on_the_scores(small_blocks):
+    def attend(x):
+        scores = x @ x.T
+        for _ in range(700):
+            scores = jnp.tanh(scores)
+        return jax.nn.softmax(scores) @ x
+
+    x = normal(256, 8)
+    assert "block_attention" in fired(tracer.compile(attend, disable_rewrites=["reroll_loop"]), x)
+
+
 def test_it_declines_if_the_weights_are_returned(small_blocks):
     def with_weights(q, k, v):
         weights = jax.nn.softmax(jnp.einsum("bqhd,bkhd->bhqk", q, k))

@@ -77,7 +77,10 @@ def _down_columns(task: Task, kind: str, terms: Strided, results: Strided) -> No
         first = first.intrinsic("umin", columns - lanes) if isinstance(first, Reg) else first
         term = terms.at(0, row).read(first, lanes)
         term = convert(term, dtype) if dtype != terms.dtype else term
-        total = term if total is None else _STEPS[kind](total, term)
+        if total is not None:
+            total = _STEPS[kind](total, term)
+        else:
+            total = term + 0 if kind == "cumsum" else term  # XLA's sums start at +0
         results.at(0, row).write(
             first, convert(total, terms.dtype) if dtype != terms.dtype else total
         )

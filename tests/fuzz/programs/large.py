@@ -122,16 +122,18 @@ def attentions(p):
         return attend(attend(q, k, v, bias), v, k, bias)
 
     def gradients(*args):
-        found = jax.grad(lambda *args: jnp.sin(twice(*args)).sum(), range(4))(*args)
+        layers = twice if p.chance(0.2) else attend
+        found = jax.grad(lambda *args: jnp.sin(layers(*args)).sum(), range(4))(*args)
         return jnp.concatenate([each.ravel() for each in found])
 
     attend = by_hand if p.in_x64 else p.pick(by_hand, by_hand, by_jax)
-    layer = p.pick(attend, twice, gradients)
+    layer = p.pick(attend, attend, twice, gradients)
     return layer(q, k, v, bias)
 
 
 def thin_products(p):
-    lengths = dict(zip("bhkdq", (*p.shape(4), p.pick(1, 1, 3)), strict=True))
+    keys, depth = p.pick(5, 16, 37), p.pick(9, 16, 19)  # a shorter sum would be written out
+    lengths = dict(zip("bhkdq", (*p.shape(2), keys, depth, p.pick(1, 1, 3)), strict=True))
     large, small = ("".join(p.random.permutation(list(axes))) for axes in ("bhkd", "bhqd"))
     cache, rows = (p.array([lengths[axis] for axis in axes]) for axes in (large, small))
     return p.somewhere(lambda rows: jnp.einsum(f"{large},{small}->bhqk", cache, rows), rows)

@@ -18,8 +18,8 @@ from tracer.rules.blocks.cuts import VIEWS, Cut, cut_of
 from tracer.rules.ranks import earliest_ranks
 
 _CHEAP = ops.SINGLE_INSTRUCTIONS | VIEWS
-_EXTREMES = frozenset({"reduce_max", "reduce_min"})
-_KEEP_VALUES = VIEWS | {"convert_element_type", "select_n", "neg", "abs"}
+_EXTREMES = frozenset({"reduce_max", "reduce_min", "argmax", "argmin"})
+_KEEP_VALUES = VIEWS | {"convert_element_type", "select_n", "neg", "abs", "max", "min"}
 _MOST_REREAD = 2  # times its own bytes, that working out a value again may read
 _MOST_REDONE = 16  # operations, so that the groups together stay in proportion to the graph
 _MUCH_SMALLER = 4
@@ -71,8 +71,8 @@ class _Grouping:
             yield maker if maker and axis is not None and self._cuts[maker].result == axis else None
 
     def _find_cheap(self) -> None:
-        # Worked out twice, a value may round differently, and then equal its own maximum nowhere.
-        fragile = self._behind(ops.COMPARISONS) & self._behind(_EXTREMES)
+        # Worked out twice, a value may round differently, and then exceed its own maximum.
+        fragile = self._behind(_EXTREMES)
         sources: dict[Node | None, set[Value]] = {}
         counts: dict[Node | None, int] = {}
         for node in (node for node in self._cuts if node.op in _CHEAP):

@@ -121,6 +121,10 @@ def _accumulator(total: Value) -> Array:
     return zeros_like_aval(total.type).astype("float32" if is_narrow else total.dtype)
 
 
+def _key(value: Value, window: Window) -> tuple[Value, Window]:
+    return value, tuple(None if n == 1 else x for n, x in zip(value.shape, window, strict=True))
+
+
 class _Block:
     def __init__(
         self,
@@ -143,14 +147,20 @@ class _Block:
         return lax.dynamic_update_slice(total, block, corner, allow_negative_indices=False)
 
     def _part(self, value: Value, window: Window) -> Array:
-        window = tuple(None if n == 1 else x for n, x in zip(value.shape, window, strict=True))
-        if (value, window) not in self._made:
+        wanted = _key(value, window)
+        pending = [wanted]  # a chain of operations may be longer than Python's stack allows
+        while pending:
+            key = value, window = pending.pop()
+            if key in self._made:
+                continue
             node = self._producers.get(value)
-            if node and (operands := self._operands(node, window)) is not None:
-                self._made[value, window] = self._computed(node, window, operands)
+            if node is None or (operands := self._operands(node, window)) is None:
+                self._made[key] = self._sliced(self._arrays.or_literal(value), window)
+            elif missing := [x for x in map(_key, node.inputs, operands) if x not in self._made]:
+                pending += [key, *reversed(missing)]
             else:
-                self._made[value, window] = self._sliced(self._arrays.or_literal(value), window)
-        return self._made[value, window]
+                self._made[key] = self._computed(node, window, operands)
+        return self._made[wanted]
 
     def _operands(self, node: Node, window: Window) -> Sequence[Window] | None:
         """What to compute `window` from, if it is not read from the whole array."""
