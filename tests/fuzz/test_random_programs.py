@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tracer
+from lowering.native.routines import convolution
 from tests.fuzz.programs import FAMILIES, Program, large, training
 from tests.support import EFFORT, fire_wherever_legal, fired
 from tracer.jit.targets import planning_for
@@ -88,21 +89,26 @@ def assert_planned_again_for_tpu(compiled, args):
 
 def check(family, seed, patch):
     """The rules that fired."""
+    is_large = family.__module__ == large.__name__
     fire_wherever_legal(
         patch,
-        routines=family.__module__ == large.__name__
-        and (family is not large.attentions or seed % 8 == 1),
+        routines=is_large and (family is not large.attentions or seed % 8 == 1),
         least_cheaply_stabilised=0 if seed % 2 else math.inf,
         block_elements=(16, 128, 4096)[seed % 3],
         scores_per_block=(8, 32, 256)[seed % 3],
         least_queries_per_block=2,
     )
+    patch.setattr(convolution, "_FOLDED_LENGTH", (2, 5, 512)[seed % 3])
     has_gradient = seed % 5 == 3
     program = Program(family, seed, in_x64=seed % 10 == 2)
     fn = with_gradient(program) if has_gradient else program
     numerics = "strict" if seed % 10 == 9 else "relaxed"
     donated = range(len(program.args)) if family is training.optimisers else ()
-    compiled = tracer.compile(fn, numerics=numerics, donate_argnums=donated)
+    # On small arrays these would take the products and sums that the larger rules are for.
+    hiding = ["unroll_short_product", "unroll_short_sum"] if is_large else []
+    compiled = tracer.compile(
+        fn, numerics=numerics, donate_argnums=donated, disable_rewrites=hiding
+    )
     if rules := fired(compiled, *program.args):
         is_relaxed = numerics == "relaxed"
         may_heal = is_relaxed and not HEALING.isdisjoint(rules)

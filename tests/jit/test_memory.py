@@ -32,6 +32,33 @@ def test_later_calls_fault_no_pages_in(tmp_path):
     assert int(succeed(script, "call")) < usual / 4
 
 
+GAPS = """
+import ctypes, time, tracer
+assert tracer.keep_memory(2**24)
+libc = ctypes.CDLL(None)
+libc.malloc.restype = ctypes.c_void_p
+resident = lambda: int(open("/proc/self/statm").read().split()[1]) * 4096
+before = resident()
+blocks = [libc.malloc(2**24) for _ in range(16)]
+for block in blocks[::2]:
+    ctypes.memset(block, 1, 2**24)
+assert resident() > before + 2**26
+for block in blocks[::2]:
+    libc.free(ctypes.c_void_p(block))
+for _ in range(300):
+    if resident() < before + 2**25:
+        print("trimmed")
+        break
+    time.sleep(0.1)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it needs glibc")
+def test_gaps_between_live_blocks_count_towards_the_bound():
+    assert succeed("-c", GAPS).strip() == "trimmed"
+
+
 @pytest.mark.parametrize("bound", [-1, 2**31, 1e9])
 def test_a_bound_that_glibc_cannot_take(bound):
     with pytest.raises(ValueError, match="most_bytes is a whole number from 0 to"):

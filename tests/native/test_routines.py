@@ -10,7 +10,7 @@ from jax import lax
 
 import tracer
 from lowering.native import machine_code
-from lowering.native.routines import cumulative, writing
+from lowering.native.routines import convolution, cumulative, writing
 from lowering.native.routines.convolution import convolve
 from lowering.native.routines.ordering import sorting_order
 from tests.fuzz.programs import Program, large
@@ -34,7 +34,8 @@ def guarded(request, monkeypatch):
     return request.param
 
 
-def test_convolutions_stay_within_their_buffers(guarded):
+def test_convolutions_stay_within_their_buffers(guarded, monkeypatch):
+    monkeypatch.setattr(convolution, "_FOLDED_LENGTH", {16: 2, 32: 3, 64: 512}[guarded])
     checked = 0
     for seed in seeds(8):
         program = Program(large.convolutions, 7 * (3 * seed + guarded // 32))
@@ -83,6 +84,16 @@ def test_a_layer_and_its_gradients_leave_xla_no_convolution(layer, image, kernel
     step = assert_like_jit(partial(layer_and_gradients, layer), *args, rtol=1e-5)
     assert fired(step, *args).count("direct_convolution") == 3
     assert "stablehlo.convolution" not in step.lower(*args).as_text()
+
+
+@pytest.mark.parametrize("stride", [1, 2])
+def test_a_long_signal_needs_little_scratch(stride):
+    layer = partial(lax.conv, window_strides=(stride,), padding="SAME")
+    step = tracer.compile(layer)
+    args = normal(1, 1, 2**20), normal(1, 1, 101, seed=1)
+    assert fired(step, *args) == ["direct_convolution"]
+    assert step.lower(*args).compile().memory_analysis().temp_size_in_bytes < args[0].nbytes
+    assert_like_jit(partial(layer_and_gradients, layer), args[0][..., :5000], args[1], rtol=1e-5)
 
 
 def test_a_long_kernel_gradient_keeps_its_digits():

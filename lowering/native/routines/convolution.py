@@ -5,13 +5,15 @@ its input gradient compute features. A kernel gradient is the same sum, taken fo
 
 A *line* is the positions along the last spatial axis. A task takes a *panel* of output channels
 and a share of the lines. It packs what a few lines read into the nearest caches, with the padding
-written out, and multiplies there. So no array is transposed, padded or dilated as a whole.
+written out, and multiplies there. So no array is transposed, padded or dilated as a whole. A long
+line is folded into several.
 """
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import jax
@@ -19,7 +21,7 @@ import jax
 from lowering.native.llvm import Reg
 from lowering.native.routines import writing
 from lowering.native.routines.contraction import Loop, contract, even_part, most_rows
-from lowering.native.routines.phases import Phase, phases
+from lowering.native.routines.phases import Axis, Phase, Span, phases
 from lowering.native.routines.writing import Strided, Task
 from lowering.registry import Params
 
@@ -27,6 +29,7 @@ _PRODUCTS_WORTH_A_TASK = 1 << 21
 _POSITIONS_WORTH_PACKING = 64  # the weights are packed once in each task
 _POSITIONS_PER_BLOCK = 128
 _LONGEST_RUN = 512  # of a kernel gradient's terms, that are added one after another
+_FOLDED_LENGTH = 512  # positions
 _FEW_TERMS = 256  # with these, packing the image again for another panel would show
 _MOST_PLANES = 3  # of output, for which the lanes lie along a line
 
@@ -105,13 +108,45 @@ def _write(
     given, made = (x.part(len(x.shape) - 1, first, shares.columns) for x in (given, made))
     weights, features = (made, given) if is_gradient else (given, made)
     for phase in found:
-        writer = _PhaseWriter(task, phase, image, weights, features, shares, part)
+        pieces = _pieces(phase, image, weights, features)
+        writers = [_PieceWriter(task, *piece, shares, part) for piece in pieces]
         if is_gradient:
-            writer.weights_from_features()
+            with writers[0].summing_weights() as totals:
+                for writer in writers:
+                    writer.add_weights_from_features(totals)
         else:
-            writer.features_from_weights()
+            for writer in writers:
+                writer.features_from_weights()
         task.release_scratch()
     return shares.panels * shares.parts
+
+
+def _pieces(
+    phase: Phase, image: Strided, weights: Strided, features: Strided
+) -> Iterator[tuple[Phase, Strided, Strided, Strided]]:
+    """The phase, or for long lines their middle and their two ends, which read the padding.
+
+    The middle is folded, along a new spatial axis that has a single tap.
+    """
+    *outer, last = phase
+    inside, axis = last.inside(image.shape[-2]), len(phase)
+    if (folds := len(inside) // _FOLDED_LENGTH) < 2:
+        yield phase, image, weights, features
+        return
+
+    def folded(line: Axis, image: Strided, count: int) -> tuple[Phase, Strided, Strided, Strided]:
+        across = Axis(0, Span(0, count, 1, 1), Span(0, 1, 1, 1))
+        steps = (_FOLDED_LENGTH * each for each in (last.positions.reach, last.positions.step))
+        image, made = (
+            x.repeated(axis, count, n) for x, n in zip((image, features), steps, strict=True)
+        )
+        return (across, *outer, line), image, weights.repeated(axis, 1, 0), made
+
+    middle, end = last.part(inside.start, _FOLDED_LENGTH), inside.start + folds * _FOLDED_LENGTH
+    yield folded(middle._replace(start=0), image.part(axis, middle.start, middle.extent), folds)
+    for first, length in ((0, inside.start), (end, last.positions.length - end)):
+        if length:
+            yield folded(last.part(first, length), image, 1)
 
 
 def _divided(number: Reg, sizes: Sequence[int]) -> list[Reg]:
@@ -123,7 +158,7 @@ def _divided(number: Reg, sizes: Sequence[int]) -> list[Reg]:
     return [number, *reversed(indices)]
 
 
-class _PhaseWriter:
+class _PieceWriter:
     """Image and features are `[batch, *space, channel]`. Weights are `[input, *taps, output]`."""
 
     def __init__(
@@ -190,10 +225,15 @@ class _PhaseWriter:
             with task.code.loop(lines) as line:
                 task.copy(sums.at(0, line).part(1, 0, columns), self._line(first + line))
 
-    def weights_from_features(self) -> None:
-        task, columns = self._task, self._shares.columns
+    @contextlib.contextmanager
+    def summing_weights(self) -> Iterator[Strided]:
         panel = self._panel(self._width)
-        task.clear(panel)
+        self._task.clear(panel)
+        yield panel
+        self._task.copy(panel.part(len(panel.shape) - 1, 0, self._shares.columns), self._weights)
+
+    def add_weights_from_features(self, panel: Strided) -> None:
+        task, columns = self._task, self._shares.columns
         if 0 not in self._features.shape:
             lines = even_part(self._lines, max(1, _POSITIONS_PER_BLOCK // self._length))
             slab = self._slab(lines, lies_in_planes=False)
@@ -206,7 +246,6 @@ class _PhaseWriter:
                 with task.code.loop(lines) as line:
                     self._pack_both(block * lines + line, slab.at(0, line), factors.at(0, line))
                 self._add_to(panel, slab, factors)
-        task.copy(panel.part(len(panel.shape) - 1, 0, columns), self._weights)
 
     def _pack_both(self, line: Reg, slab: Strided, factors: Strided) -> None:
         task = self._task

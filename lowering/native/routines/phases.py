@@ -38,6 +38,18 @@ class Axis(NamedTuple):
     def swapped(self) -> Axis:
         return Axis(self.start, self.taps, self.positions)
 
+    def part(self, first: int, length: int) -> Axis:
+        """For `length` of its positions."""
+        own = self.positions
+        positions = own._replace(first=own.first + first * own.step, length=length)
+        return Axis(self.start + first * own.reach, positions, self.taps)
+
+    def inside(self, image_length: int) -> range:
+        """The positions that read no padding."""
+        reach, window = self.positions.reach, max(0, self.taps.length - 1) * self.taps.reach
+        end = (image_length - 1 - window - self.start) // reach + 1
+        return range(max(0, -(self.start // reach)), min(end, self.positions.length))
+
 
 Phase = tuple[Axis, ...]
 

@@ -44,6 +44,12 @@ class Strided(NamedTuple):
         start = memory.advanced(self.start, self.dtype, first * self.strides[axis])
         return Strided(start, tuple(shape), tuple(strides), self.dtype)
 
+    def repeated(self, axis: int, count: int, step: int) -> Strided:
+        """With a new second axis, whose `count` slices lie `step` apart along `axis`."""
+        shape = (self.shape[0], count, *self.shape[1:])
+        strides = (self.strides[0], step * self.strides[axis], *self.strides[1:])
+        return Strided(self.start, shape, strides, self.dtype)
+
     def in_order(self, axes: Sequence[int]) -> Strided:
         shape, strides = (tuple(each[axis] for axis in axes) for each in (self.shape, self.strides))
         return Strided(self.start, shape, strides, self.dtype)

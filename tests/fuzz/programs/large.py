@@ -132,7 +132,7 @@ def attentions(p):
 
 
 def thin_products(p):
-    keys, depth = p.pick(5, 16, 37), p.pick(9, 16, 19)  # a shorter sum would be written out
+    keys, depth = p.pick(5, 16, 37), p.pick(3, 16, 19)
     lengths = dict(zip("bhkdq", (*p.shape(2), keys, depth, p.pick(1, 1, 3)), strict=True))
     large, small = ("".join(p.random.permutation(list(axes))) for axes in ("bhkd", "bhqd"))
     cache, rows = (p.array([lengths[axis] for axis in axes]) for axes in (large, small))
