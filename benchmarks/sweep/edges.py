@@ -26,7 +26,10 @@ def program_of(rule: str, seed: int, n: int) -> Program:
 
 
 def alone(rule: str) -> Callable[..., Any]:
-    others = [each.name for each in BUILT_IN if each.name != rule and each not in PREPARATIONS]
+    allowed = {rule, *(each.name for each in PREPARATIONS)}
+    if any(each.is_native for each in BUILT_IN if each.name == rule):
+        allowed.add("native_kernel")  # without which no rule runs machine code
+    others = [each.name for each in BUILT_IN if each.name not in allowed]
     return partial(tracer.compile, disable_rewrites=others)
 
 
@@ -37,7 +40,8 @@ def sizes_to_time(rule: str, seed: int) -> Iterator[tuple[str, int]]:
     def fires(n: int) -> bool:
         program = program_of(rule, seed, n)
         compiled = alone(rule)(program.fn, donate_argnums=(0,) * program.is_step)
-        return bool(tracer.explain(compiled, *map(_abstract, program.arguments)).rewrites)
+        report = tracer.explain(compiled, *map(_abstract, program.arguments))
+        return any(each.rule == rule for each in report.rewrites)
 
     def elements(n: int) -> int:
         return max(_abstract(each).size for each in program_of(rule, seed, n).arguments)
