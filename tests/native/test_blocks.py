@@ -10,7 +10,14 @@ from lowering.native import compiling
 from lowering.native.kernel import write_kernel
 from lowering.native.reading import read
 from tests.native.support import assert_close, call_between_guards, natively
-from tests.support import assert_like_jit, fire_wherever_legal, fired, normal, reasons
+from tests.support import (
+    assert_declines,
+    assert_like_jit,
+    fire_wherever_legal,
+    fired,
+    normal,
+    reasons,
+)
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
@@ -95,14 +102,26 @@ def test_effects_keep_their_order():
         second = noted("second", x[:, 0])
         return first, jax.nn.softmax(x * second[:, None])
 
-    x = normal(512, 512)
+    x = normal(16384, 16)
     assert "block_fusion" in fired(fn, x)
     jax.block_until_ready(tracer.compile(fn)(x))
     assert seen == ["first", "second"]
 
 
 def test_a_near_miss():
-    assert "measured to pay from" in reasons(lambda x: jax.nn.softmax(x), normal(200, 200))
+    assert "measured to pay from" in reasons(lambda x: jax.nn.softmax(x), normal(2500, 16))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x: jax.nn.softmax(jnp.where(x[:, :1] > 0, x @ x.T, -9)) @ x,
+        lambda x: jnp.tanh(x @ x.T).sum(0),
+        lambda x: jax.nn.softmax(x.reshape(-1, 16) @ x[:16, :16]),
+    ],
+)
+def test_what_xla_runs_in_blocks_is_left_to_it(fn):
+    assert_declines(fn, normal(512, 512), because="XLA runs this in blocks too")
 
 
 @pytest.mark.parametrize("vector_bytes", [16, 32, 64])

@@ -64,7 +64,7 @@ def test_a_long_chain_of_work_on_the_scores(small_blocks):
     def attend(x):
         scores = x @ x.T
         for _ in range(700):
-            scores = jnp.tanh(scores)
+            scores = jnp.sin(scores)
         return jax.nn.softmax(scores) @ x
 
     x = normal(256, 8)

@@ -52,6 +52,9 @@ REDUCES_SHORT_COLUMNS_QUICKLY = jax.__version_info__ >= (0, 12)
 # Before 0.12 XLA:CPU multiplies a vector by a transposed matrix without transposing it.
 FOLDS_TRANSPOSED_MATRICES = jax.__version_info__ < (0, 12)
 
+# From 0.12 XLA:CPU runs the forward pass of attention without a mask in blocks, and quickly.
+BLOCKS_PLAIN_ATTENTION = jax.__version_info__ >= (0, 12)
+
 # Before 0.11 XLA:CPU widens a whole bfloat16 array to scatter into it, but leaves integers alone.
 WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 

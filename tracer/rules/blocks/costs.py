@@ -14,6 +14,36 @@ _QUICK = ops.SINGLE_INSTRUCTIONS | ON_BITS | {"div", "sqrt", "concatenate", "pad
 _FUSED_INTO_SUMS = ops.SUMS | {"mul", "div", "neg", "abs", "square", "exp", "broadcast_in_dim"}
 
 
+# Along long rows it takes these too, and the products on either side, a few rows at a time.
+FUSED_ALONG_ROWS = (
+    _FUSED_INTO_SUMS
+    | VIEWS
+    | {"max", "min", "sqrt", "rsqrt", "log", "tanh", "logistic", "integer_pow"}
+    | {"reduce_sum", "reduce_max", "reduce_min", "dot_general"}
+)
+
+
+def is_blocked_by_xla(group: Group, machine: Machine) -> bool:
+    """Whether XLA stores no more than we would: for a softmax of long rows, or a product's sums."""
+    reductions = [node for node in group.cuts if node.op in ops.REDUCTIONS]
+    terms = max((node.inputs[0].size for node in reductions), default=0)
+    large = [x for x in group.cuts if any(v.size >= terms for v in (*x.inputs, *x.outputs))]
+    is_normalisation = any(node.outputs[0].size >= terms for node in group.results)
+    if any(node.op in ("random_bits", "rem") for node in large):
+        return False
+    if is_normalisation and len(group.results) > 1:
+        return False
+    is_fused = all(node.op in FUSED_ALONG_ROWS for node in large)
+    are_rows_long = all(
+        _is_along_rows(node) and not _is_short(node, machine)
+        for node in large
+        if node.op in ops.REDUCTIONS
+    )
+    return (is_fused and group.reads_a_product) or (
+        are_rows_long and (is_fused or is_normalisation)
+    )
+
+
 def gain_of(group: Group, machine: Machine) -> Gain:
     boundary = [value for value, _ in group.operands] + [x.outputs[0] for x in group.results]
     moved = bytes_of(boundary) / 4

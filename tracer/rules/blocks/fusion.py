@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from lowering.native import UnsupportedError
 from tracer.ir import ops
 from tracer.ir.graph import Node
-from tracer.rewrites.costs import NEAR, Estimate, Range
+from tracer.rewrites.costs import NEAR, Estimate, Limit, Range
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Decline, Rewriter
 from tracer.rewrites.rule import graph_rule
 from tracer.rewrites.site import Site
-from tracer.rules.blocks.costs import gain_of
+from tracer.rules.blocks.costs import gain_of, is_blocked_by_xla
 from tracer.rules.blocks.groups import Group, groups_of
 from tracer.rules.blocks.kernels import run_in_blocks
 from tracer.rules.machine_code import NATIVE_TRAITS, require_machine_code
@@ -44,6 +44,7 @@ def _groups(site: Site) -> Iterator[Group]:
 def _costs(group: Group, node: Node, machine: Machine) -> Iterator[Estimate]:
     yield Range("it has {} elements", _slow_elements(node), least=machine.least_blocked_elements)
     yield gain_of(group, machine)
+    yield Limit(is_blocked_by_xla(group, machine), 0, "XLA runs this in blocks too")
 
 
 @graph_rule(_groups, _costs, **NATIVE_TRAITS)

@@ -33,6 +33,7 @@ class Group:
     cuts: dict[Node, Cut] = field(default_factory=dict)  # in the order of computing
     operands: dict[Operand, None] = field(default_factory=dict)
     results: list[Node] = field(default_factory=list)  # that it stores
+    reads_a_product: bool = False  # that nothing else reads, so that XLA need not store it
 
     @property
     def rows(self) -> int:
@@ -143,4 +144,17 @@ class _Grouping:
             group.cuts[node] = self._cuts[node]
             group.operands.update(dict.fromkeys(read[node, rank]))
             group.results += [node] * (node in stored)
+        self._note_products(found.values())
         return list(found.values())
+
+    def _note_products(self, groups: Iterable[Group]) -> None:
+        nodes = self._graph.nodes
+        readers: dict[Value, set[Node]] = {
+            x.outputs[0]: set() for x in nodes if x.op == "dot_general"
+        }
+        for node in nodes:
+            for value in filter(readers.__contains__, node.inputs):
+                readers[value].add(node)
+        for group in groups:
+            products = (x for x, axis in group.operands if axis is not None and x in readers)
+            group.reads_a_product = any(readers[x] <= group.cuts.keys() for x in products)

@@ -12,6 +12,7 @@ from jax import Array, lax
 from jax.interpreters.ad import zeros_like_aval
 from jax.typing import ArrayLike
 
+from tracer.ir import compat
 from tracer.ir.axes import Window, operand_windows
 from tracer.ir.graph import Node, Value, has_fixed_sizes
 from tracer.rewrites.costs import NEAR, Estimate, Limit, Range
@@ -19,6 +20,7 @@ from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays, Rewriter
 from tracer.rewrites.rule import CPU_ONLY, graph_rule
 from tracer.rewrites.site import Site
+from tracer.rules.blocks.costs import FUSED_ALONG_ROWS
 from tracer.rules.nn.attention import LIGHT, Attention, attentions
 from tracer.rules.parts import bind_block, counts_places
 from tracer.rules.ranks import earliest_ranks
@@ -78,6 +80,10 @@ def _costs(found: _Blocked, node: Node, machine: Machine) -> Iterator[Estimate]:
     kept = sum(each.outputs[0].size for each in large)
     yield Limit(2 * kept, scores, "an array as large as the scores is needed elsewhere too")
     yield Limit(len(found.passes), 2, f"it would compute the scores {len(found.passes)} times")
+    is_plain = len(attention.results) == 1 and all(
+        x.op in FUSED_ALONG_ROWS for x in attention.steps
+    )
+    yield Limit(is_plain and compat.BLOCKS_PLAIN_ATTENTION, 0, "this XLA runs it in blocks too")
 
 
 @graph_rule(_blocked, _costs, platforms=CPU_ONLY)
