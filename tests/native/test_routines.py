@@ -122,6 +122,19 @@ def test_a_sort_keeps_every_bit_and_the_order_of_ties(dtype):
             np.testing.assert_array_equal(np.signbit(ours), np.signbit(theirs))
 
 
+@pytest.mark.parametrize("fn", [jnp.median, jnp.nanmedian, partial(jnp.sort, stable=False)])
+def test_floats_alone_need_no_stable_sort(fn):
+    x = jnp.round(normal(5001), 1)
+    step = assert_like_jit(fn, x)
+    assert "radix_sort" in fired(step, x)
+    assert_like_jit(fn, x.at[::7].set(np.nan))
+
+
+def test_strict_leaves_the_order_of_zeros_in_an_unstable_sort_to_xla():
+    step = tracer.compile(partial(jnp.sort, stable=False), numerics="strict")
+    assert "leaves the order of ties to XLA" in reasons(step, normal(5001))
+
+
 def test_a_permutation_is_the_same():
     def shuffled(key):
         return jax.random.permutation(key, 5000)
@@ -151,7 +164,7 @@ def test_running_totals_carry_nan_and_infinities(kind):
 @pytest.mark.parametrize(
     ("fn", "reason"),
     [
-        (partial(lax.sort, is_stable=False), "leaves the order of ties to XLA"),
+        (partial(jnp.argsort, stable=False), "leaves the order of ties to XLA"),
         (lambda x: jnp.sort(x[:1, :1500]), "1,500 elements, and it is measured to pay from"),
         (lambda x: jnp.cumprod(x * 1j, 1), "not for complex64"),
         (lambda x: jnp.convolve(*x.astype(jnp.bfloat16)[:2]), "float32 or float64"),

@@ -76,7 +76,7 @@ def direct_convolution(shapes: Convolution, node: Node, arrays: Arrays) -> list[
     return _natively(convolution, channels_last, node, arrays)
 
 
-def _stable_sort(site: Site) -> Node | None:
+def _sort_of_real_keys(site: Site) -> Node | None:
     node = site.node
     if not may_run_natively(site) or node.inputs[0].size >= 2**31:
         return None
@@ -84,10 +84,16 @@ def _stable_sort(site: Site) -> Node | None:
     for key in keys:
         if key.dtype.name not in KEY_TYPES:
             raise Decline(f"it is for real numbers of 8 to 64 bits, not for {key.dtype}")
-    are_ties_alike = keys == node.inputs and not any(key.is_inexact for key in keys)
-    if not (node.params["is_stable"] or are_ties_alike):
+    if not node.params["is_stable"] and _ties_would_show(node, site):
         raise Decline("an unstable sort leaves the order of ties to XLA")
     return node
+
+
+def _ties_would_show(sort: Node, site: Site) -> bool:
+    if len(sort.inputs) > sort.params["num_keys"]:
+        return True
+    # Floats that tie are equal, but for the sign of a zero or a NaN.
+    return site.target.numerics == "strict" and any(key.is_inexact for key in sort.inputs)
 
 
 def _sort_sizes(sort: Node, node: Node, machine: Machine) -> Iterator[Estimate]:
@@ -97,7 +103,7 @@ def _sort_sizes(sort: Node, node: Node, machine: Machine) -> Iterator[Estimate]:
     yield Range("the keys take {} words", words, most=machine.most_radix_words)
 
 
-@node_rule("sort", _stable_sort, _sort_sizes, exact=True, **NATIVE_TRAITS)
+@node_rule("sort", _sort_of_real_keys, _sort_sizes, exact=True, **NATIVE_TRAITS)
 def radix_sort(sort: Node, node: Node, arrays: Arrays) -> list[Array]:
     """Sort by the digits of integers that are in the keys' order. XLA calls a comparison."""
     axis, key_count = node.params["dimension"], node.params["num_keys"]
