@@ -18,6 +18,8 @@ from tests.support import (
     normal,
     reasons,
 )
+from tracer.compiler.options import Options
+from tracer.compiler.planning import plan
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
@@ -52,6 +54,42 @@ def test_a_sum_over_the_rows_counts_each_once():
     assert fired(assert_like_jit(lambda x: ((x * x).sum(0), (x + 1).sum()), x), x) == [
         "block_fusion"
     ]
+
+
+def test_repeated_layers_share_a_routine(monkeypatch):
+    fire_wherever_legal(monkeypatch, routines=True)
+    arrays = [normal(64, 512, seed=seed) for seed in range(3)]
+
+    def sums(*arrays):
+        return [(x * x).sum(0) for x in arrays]
+
+    graph = tracer.capture(sums, *arrays)
+    planned = plan(graph, graph.target, Options()).graph
+    calls = [x for each in planned.walk() for x in each.nodes if x.op == "tracer_routine"]
+    assert (len(calls), len({x.params["of"] for x in calls})) == (3, 1)
+    assert_like_jit(sums, *arrays, rtol=1e-4)
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda x, y: ((x - y) ** 2 * x + 2).sum(0),
+        lambda x, y: ((x - y) ** 2 * y + 1).sum(0),
+        lambda x, y: ((x - y) ** 4 * x + 1).sum(0),
+        lambda x, y: ((x + y) ** 2 * x + 1).sum(0),
+        lambda x, y: ((x - x) ** 2 * x + 1).sum(0),
+        lambda x, y: ((x - y) ** 2 * x + 1).max(0),
+        lambda x, y: ((x - y) ** 2 * x + 1).sum(),
+    ],
+)
+def test_groups_that_are_nearly_alike_do_not(other, monkeypatch):
+    fire_wherever_legal(monkeypatch, routines=True)
+
+    def both(a, b, x, y):
+        return ((a - b) ** 2 * a + 1).sum(0), other(x, y)
+
+    args = [jnp.round(normal(64, 512, seed=seed)) for seed in range(4)]
+    assert "block_fusion" in fired(assert_like_jit(both, *args), *args)
 
 
 def test_a_maximum_is_found_again_among_its_terms():

@@ -30,6 +30,7 @@ GRAPH_PARAMS: Mapping[str, tuple[str, ...]] = {
     "tracer_native": ("jaxpr",),
 }
 _X64_TYPES = frozenset(map(np.dtype, ("float64", "complex128", "int64", "uint64")))
+_ONLY_INT = frozenset({int})
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -77,7 +78,8 @@ class Value:
     @property
     def is_static(self) -> bool:
         """Whether it is an array with no symbolic dimension."""
-        return self.is_array and all(isinstance(length, int) for length in self.shape)
+        # Asked of nearly every value by several passes, so it loops in C.
+        return self.is_array and _ONLY_INT.issuperset(map(type, self.type.shape))
 
 
 @dataclass(frozen=True, eq=False, slots=True)

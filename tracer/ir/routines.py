@@ -29,8 +29,13 @@ routine_p.multiple_results = True
 
 def routine(native: Body, portable: Body, *operands: jax.Array) -> list[jax.Array]:
     """What either computes. An export gets `portable`. Neither may close over an array."""
-    bodies = _Bodies(native.__name__, *(jax.make_jaxpr(fn)(*operands) for fn in (native, portable)))
-    return list(routine_p.bind(*operands, of=bodies))
+    return traced_routine(native, portable, *operands)(*operands)
+
+
+def traced_routine(native: Body, portable: Body, *examples: jax.Array) -> Body:
+    """A routine that is traced once, for any operands with the types of `examples`."""
+    bodies = _Bodies(native.__name__, *(jax.make_jaxpr(fn)(*examples) for fn in (native, portable)))
+    return lambda *operands: list(routine_p.bind(*operands, of=bodies))
 
 
 def is_for_this_cpu(context: Any) -> bool:

@@ -57,8 +57,6 @@ def block_fusion(group: Group, rewriter: Rewriter) -> None:
     require_machine_code()
     site, results = rewriter.site, [node.outputs[0] for node in group.results]
     try:
-        rewriter.replace(
-            results, site.node, lambda arrays: run_in_blocks(group, site.scope, arrays)
-        )
+        rewriter.replace(results, site.node, lambda arrays: run_in_blocks(group, site, arrays))
     except UnsupportedError as error:
         raise Decline(f"XLA is needed for {error}") from None

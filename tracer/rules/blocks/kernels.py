@@ -1,6 +1,6 @@
 """The program for one block of a group, and the call that runs it on every block."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import jax
@@ -13,13 +13,15 @@ from lowering.native.calling import kernel_p
 from lowering.native.tiling import Tiling
 from tracer.ir import compat
 from tracer.ir.axes import resized
+from tracer.ir.cleanup import params_key
 from tracer.ir.graph import Constant, Node, Value
 from tracer.ir.isolated import stablehlo_of
 from tracer.ir.jaxprs import bind_node, replay
-from tracer.ir.routines import routine
+from tracer.ir.routines import Body, traced_routine
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays
 from tracer.rewrites.scope import Scope
+from tracer.rewrites.site import Site
 from tracer.rules.blocks.groups import Group, Operand
 from tracer.rules.machine_code import in_one_kernel
 from tracer.rules.parts import bind_block, plain_data
@@ -49,9 +51,37 @@ def rows_per_block(group: Group, machine: Machine) -> int:
     return min(sizes, key=lambda size: rows % size > 0)
 
 
-def run_in_blocks(group: Group, scope: Scope, arrays: Arrays) -> list[Array]:
-    """The results of `group`."""
+def run_in_blocks(group: Group, site: Site, arrays: Arrays) -> list[Array]:
+    """The results of `group`. The like groups of repeated layers share one routine."""
     operands = [(value, axis) for value, axis in group.operands if not _is_literal(value)]
+    given = arrays.of(value for value, _ in operands)
+    known, outline = site.memo.setdefault(__name__, {}), _outline(group)
+    if outline not in known:
+        known[outline] = _routine(group, operands, given, site.scope)
+    return known[outline](*given)
+
+
+def _outline(group: Group) -> Hashable:
+    """Equal for two groups only if they compute the same from their operands."""
+    numbers: dict[Value, int] = {}
+
+    def named(value: Value) -> Hashable:
+        if isinstance(value, Constant) and _is_literal(value):
+            return (value.type, np.asarray(value.data).tobytes())
+        return (value.type, numbers.setdefault(value, len(numbers)))
+
+    operands = [(named(value), axis) for value, axis in group.operands if not _is_literal(value)]
+    steps = [
+        (x.primitive, params_key(x), x.context, cut, *map(named, (*x.inputs, *x.outputs)))
+        for x, cut in group.cuts.items()
+    ]
+    results = [named(node.outputs[0]) for node in group.results]
+    return (tuple(operands), tuple(steps), tuple(results))
+
+
+def _routine(
+    group: Group, operands: Sequence[Operand], examples: Sequence[Array], scope: Scope
+) -> Body:
     values = [value for value, _ in operands]
     length = rows_per_block(group, scope.target.machine)
     axes = [axis for _, axis in operands] + [group.cuts[node].result for node in group.results]
@@ -71,7 +101,7 @@ def run_in_blocks(group: Group, scope: Scope, arrays: Arrays) -> list[Array]:
         made = replay(group.cuts, dict(zip(values, given, strict=True)))
         return [made[node.outputs[0]] for node in group.results]
 
-    return routine(blocks, whole, *arrays.of(values))
+    return traced_routine(blocks, whole, *examples)
 
 
 def _across_blocks(folds: Sequence[Node], parts: Sequence[Array], scope: Scope) -> list[Array]:
