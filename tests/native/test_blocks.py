@@ -1,5 +1,7 @@
 """Reductions and random bits that run a block of rows at a time."""
 
+from unittest.mock import Mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -18,8 +20,7 @@ from tests.support import (
     normal,
     reasons,
 )
-from tracer.compiler.options import Options
-from tracer.compiler.planning import plan
+from tracer.rules.blocks import kernels
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
@@ -63,10 +64,10 @@ def test_repeated_layers_share_a_routine(monkeypatch):
     def sums(*arrays):
         return [(x * x).sum(0) for x in arrays]
 
-    graph = tracer.capture(sums, *arrays)
-    planned = plan(graph, graph.target, Options()).graph
-    calls = [x for each in planned.walk() for x in each.nodes if x.op == "tracer_routine"]
-    assert (len(calls), len({x.params["of"] for x in calls})) == (3, 1)
+    traced = Mock(wraps=kernels.traced_routine)
+    monkeypatch.setattr(kernels, "traced_routine", traced)
+    assert "block_fusion at" in repr(tracer.explain(sums, *arrays))
+    assert traced.call_count == 1
     assert_like_jit(sums, *arrays, rtol=1e-4)
 
 

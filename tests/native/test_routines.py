@@ -185,7 +185,7 @@ def test_without_machine_code_the_program_is_xlas(monkeypatch):
 
 def everything(x):
     image = lax.conv(x.reshape(4, 16, 32, 32), x[:9].reshape(16, 16, 3, 3), (1, 1), "SAME")
-    return jnp.sort(x), x.cumsum(0), image, jax.nn.logsumexp(jnp.tile(x, (2, 2)) * 2, 1)
+    return jnp.sort(x), x.cumsum(0), image, jax.nn.logsumexp(jnp.tile(x, 4).reshape(-1, 32) * 2, 1)
 
 
 NATIVE = {"radix_sort", "running_total", "direct_convolution", "block_fusion"}
