@@ -87,6 +87,17 @@ def register() -> None:
     jax.ffi.register_ffi_target(TARGET, _capsules(stages), platform="cpu")
 
 
+def is_registered() -> bool:
+    return register.cache_info().currsize > 0
+
+
+def expect_kernels() -> None:
+    """Lets XLA load an executable that calls kernels, before any of them is loaded."""
+    if not machine_code.why_unavailable():
+        with _LOCK:
+            register()
+
+
 def _capsules(addresses: dict[str, int]) -> Any:
     return {name: jax.ffi.pycapsule(ctypes.c_void_p(at)) for name, at in addresses.items()}
 

@@ -1,5 +1,6 @@
 """What is left of tracer when JAX moves a private module, or renames something in it."""
 
+import inspect
 import json
 import re
 
@@ -105,7 +106,7 @@ LOSSES = {
     "interpreters.ad": {"gradients", "batching"},
     "interpreters.batching": {"batching"},
     "interpreters.partial_eval": {"gradients", "batching"},
-    "lib.xla_client": set(),
+    "lib": set(),
     "mesh": set(),
     "sharding_impls": set(),  # only a mask that crosses a kept call needs it
     "traceback_util": set(),
@@ -125,6 +126,14 @@ def test_programs_are_optimised_with_every_private_name_gone():
     assert lost.keys() == set().union(*LOSSES.values())
     assert "Skipped cancel" in lost["shard_map"]
     assert "enable_cache needs" in lost["caching"]
+
+
+def test_this_version_of_jax_has_every_private_name():
+    """Some features do without theirs in silence, so nothing else would tell."""
+    names = re.findall(r'_internal\(\s*"([\w.]+)",\s*"([\w.]+)"', inspect.getsource(compat))
+    assert {module for module, _ in names} >= LOSSES.keys()
+    for module, name in names:
+        compat._internal(module, name, "This test")
 
 
 def test_no_private_module_is_imported_outright():

@@ -174,6 +174,23 @@ def test_a_warm_start_compiles_no_kernel_unless_its_file_is_damaged(tmp_path):
     assert succeed("-c", WARM_START, tmp_path).split() == [total, "1"]
 
 
+PREFETCHED = """
+import sys, tracer
+from tests.native.programs import OBSERVATIONS, filtering
+from tracer.ir import compat
+tracer.enable_cache(sys.argv[1])
+original, loaded = compat.load_cached, []
+compat.load_cached = lambda *args: loaded.append(original(*args)) or loaded[-1]
+print(float(tracer.compile(filtering)(OBSERVATIONS).sum()), len(loaded))
+"""
+
+
+@pytest.mark.slow
+def test_an_executable_that_calls_a_kernel_is_prefetched(tmp_path):
+    total, _ = succeed("-c", PREFETCHED, tmp_path).split()
+    assert succeed("-c", PREFETCHED, tmp_path).split() == [total, "1"]
+
+
 @pytest.mark.parametrize(
     ("processor", "absent"),
     [

@@ -8,6 +8,7 @@ import dataclasses
 import functools
 import importlib
 import itertools
+import operator
 import os
 import re
 import sys
@@ -74,7 +75,7 @@ class MissingInternalError(RuntimeError):
 @functools.cache
 def _internal(module: str, name: str, feature: str) -> Any:
     try:
-        return getattr(importlib.import_module(f"jax._src.{module}"), name)
+        return operator.attrgetter(name)(importlib.import_module(f"jax._src.{module}"))
     except (ImportError, AttributeError) as error:
         raise _missing(f"jax._src.{module}.{name}", feature) from error
 
@@ -153,8 +154,8 @@ def load_executables_with(read: Callable[..., Any]) -> None:
 
 def load_cached(key: str, options: bytes, devices: Sequence[Any]) -> Any:
     """As the `load` that `load_executables_with` passes on."""
-    parsed = _internal("lib.xla_client", "CompileOptions", "Prefetching").ParseFromString(options)
-    listed = _internal("lib.xla_client", "DeviceList", "Prefetching")(tuple(devices))
+    parsed = _internal("lib", "xla_client.CompileOptions", "Prefetching").ParseFromString(options)
+    listed = _internal("lib", "xla_client.DeviceList", "Prefetching")(tuple(devices))
     return _jax_loader()(key, parsed, devices[0].client, listed)
 
 

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, Protocol
 
 import jax
 
+from lowering.native import runtime
 from tracer.ir import compat
 
 
@@ -45,7 +46,9 @@ class Prefetcher:
             return  # it is traced again, for another plan
         loading = None
         if stored := self._store.get(entry):
-            key, options, ids = json.loads(stored)
+            key, options, ids, *may_call_kernels = json.loads(stored)
+            if any(may_call_kernels):
+                runtime.expect_kernels()
             devices = [each for each in jax.local_devices() if each.id in ids]
             loading = self._worker.submit(compat.load_cached, key, bytes.fromhex(options), devices)
         self._latest.guess = _Guess(compat.cache_key_prefix(name), entry, stored, loading)
@@ -59,7 +62,8 @@ class Prefetcher:
             return load()
         self._latest.guess = None
         # The key alone will not do: newer versions of JAX give every device the same one.
-        request = json.dumps([key, options.hex(), [each.id for each in devices]]).encode()
+        ids = [each.id for each in devices]
+        request = json.dumps([key, options.hex(), ids, runtime.is_registered()]).encode()
         if guess.request == request and guess.loading and not guess.loading.exception():
             return guess.loading.result()
         if [each.platform for each in devices] == ["cpu"] and jax.process_count() == 1:
