@@ -49,6 +49,19 @@ def test_large_operations_stay_with_xla():
     assert fired(network, *[jax.ShapeDtypeStruct((512, 512), np.float32)] * 2) == []
 
 
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("i,ij->ij", [(1024,), (1024, 1024)]),
+        ("bi,bj->bij", [(256, 64), (256, 64)]),
+        ("bik,bkj->bij", [(4096, 8, 1), (4096, 1, 8)]),
+    ],
+)
+def test_a_batch_of_products_with_nothing_to_sum_stays_with_xla(subscripts, shapes):
+    args = [jax.ShapeDtypeStruct(shape, np.float32) for shape in shapes]
+    assert "native_kernel" not in fired(lambda a, b: jnp.einsum(subscripts, a, b), *args)
+
+
 def test_a_loop_that_xla_compiles_whole_is_left_alone():
     def halving(x):
         return lax.fori_loop(0, 100_000, lambda _, x: x / 2 + 1, x)

@@ -188,7 +188,9 @@ class Estimator:
         reading = sum(value.size for value in node.inputs) * machine.native_element
         (left, _), (batch_axes, _) = node.inputs, node.params["dimension_numbers"][1]
         calls = math.prod(left.shape[axis] for axis in batch_axes)
-        each = 0 if compat.BATCHES_TINY_PRODUCTS else machine.batched_product
+        # XLA turns a product with nothing to sum into one elementwise multiplication.
+        is_one_kernel = compat.BATCHES_TINY_PRODUCTS or ops.Dot(node).depth == 1
+        each = 0 if is_one_kernel else machine.batched_product
         in_xla = machine.library_call + calls * each + products / machine.products_per_element
         native = machine.native_step + products / machine.native_products_per_element
         return Cost(in_xla + reading, native + reading)
