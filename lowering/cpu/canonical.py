@@ -63,6 +63,12 @@ class Convolution:
         return bool(self.params["batch_group_count"] > 1)
 
     @property
+    def is_cropped(self) -> bool:
+        """Whether a padding is negative, or is symbolic and so may be."""
+        edges = [edge for pair in self.params["padding"] for edge in pair]
+        return any(jax.export.is_symbolic_dim(edge) or edge < 0 for edge in edges)
+
+    @property
     def width(self) -> int:
         return self.inputs * self.outputs
 
@@ -97,13 +103,26 @@ class Convolution:
 
     def convolve(self, image: jax.Array, kernel: jax.Array, groups: int = 1) -> jax.Array:
         """XLA's convolution of channels-last operands, with this one's strides and padding."""
-        changes = {
+        changes: dict[str, Any] = {
             "dimension_numbers": channels_last(len(self.window)),
             "feature_group_count": groups,
             "batch_group_count": 1,
             "out_sharding": None,
         }
+        # On jax 0.10 the fast kernel reads the wrong elements if a padding is negative.
+        if self.is_cropped:
+            image = self.padded(image)
+            changes["padding"] = ((0, 0),) * len(self.window)
+            changes["lhs_dilation"] = (1,) * len(self.window)
         return lax.conv_general_dilated_p.bind(image, kernel, **{**self.params, **changes})
+
+    def padded(self, image: jax.Array) -> jax.Array:
+        """`image`, whose spatial axes follow the first, with this one's padding and dilation."""
+        edges = zip(self.params["padding"], self.params["lhs_dilation"], strict=True)
+        spatial = [(low, high, dilation - 1) for (low, high), dilation in edges]
+        keep = (0, 0, 0)
+        channels = [keep] * (image.ndim - 1 - len(spatial))
+        return lax.pad(image, np.zeros((), image.dtype), [keep, *spatial, *channels])
 
     def restore(self, result: jax.Array) -> jax.Array:
         """Put a result in the type and the dimension order that the original asked for."""

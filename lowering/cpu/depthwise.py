@@ -19,13 +19,13 @@ def sum_over_taps(conv: Convolution, skips_padding: bool = False) -> jax.Array:
 
     `skips_padding` keeps a NaN or Inf in the kernel from the results where it meets only padding.
     """
-    image, kernel = _padded(conv.image, conv), conv.kernel
+    image, kernel = conv.padded(conv.image), conv.kernel
     view_shape = (*conv.result_shape[:-1], 1)
     strides = (1, *conv.params["window_strides"], 1, 1)
     weight_shape = (*[1] * len(conv.window), 1, conv.groups, conv.outputs)
     pads = zip(conv.params["padding"], conv.params["lhs_dilation"], strict=True)
     is_padded = any(max(ends) > 0 or gap > 1 for ends, gap in pads)
-    inside = _padded(jnp.ones_like(conv.image), conv) != 0 if skips_padding and is_padded else None
+    inside = conv.padded(jnp.ones_like(conv.image)) != 0 if skips_padding and is_padded else None
 
     def product(position: Position) -> jax.Array:
         *tap, channel = position
@@ -46,7 +46,7 @@ def sum_per_position(conv: Convolution) -> jax.Array:
     """
     # Inputs lead, because in a kernel gradient they are the batch. The transposes then cancel,
     # and XLA shares the padded image with the forward pass.
-    image = _padded(jnp.swapaxes(conv.image, 0, -1), conv)
+    image = conv.padded(jnp.swapaxes(conv.image, 0, -1))
     kernel = jnp.moveaxis(conv.kernel, -3, 0)
     gaps = (1, *conv.params["rhs_dilation"], 1, 1)
     bands = _bands(conv)
@@ -92,13 +92,6 @@ def _bands(conv: Convolution) -> int:
     rows, fewest = conv.window[0], _fewest_bands(conv)
     divisors = [count for count in range(fewest, rows + 1) if rows % count == 0]
     return max(n for n in divisors if n == divisors[0] or n * conv.inputs <= _USUAL_SLABS)
-
-
-def _padded(image: jax.Array, conv: Convolution) -> jax.Array:
-    edges = zip(conv.params["padding"], conv.params["lhs_dilation"], strict=True)
-    spatial = [(low, high, dilation - 1) for (low, high), dilation in edges]
-    keep = (0, 0, 0)
-    return lax.pad(image, np.zeros((), image.dtype), [keep, *spatial, keep, keep])
 
 
 def _multiply(a: jax.Array, b: jax.Array, conv: Convolution) -> jax.Array:

@@ -11,7 +11,16 @@ from jax import lax
 import lowering
 import tracer
 from lowering.cpu import windows
-from tests.support import assert_like_jit, assert_same, fired, normal, pool_gradient, reasons, seeds
+from tests.support import (
+    assert_like_jit,
+    assert_same,
+    fire_wherever_legal,
+    fired,
+    normal,
+    pool_gradient,
+    reasons,
+    seeds,
+)
 from tracer.rules.cpu import convolutions
 
 TOLERANCE = {"float32": 2e-5, "float64": 1e-13, "float16": 1e-2, "bfloat16": 4e-2}
@@ -181,6 +190,30 @@ def test_reordering_happens_only_where_xla_would_not_do_it():
 )
 def test_convolutions_left_to_xla(x, kernel, reason):
     assert reason in reasons(assert_like_jit(depthwise, x, kernel), x, kernel)
+
+
+@pytest.mark.parametrize("padding", [(-2, 1), (-1, 1), (1, -1), (-10, 11)])
+@pytest.mark.parametrize(
+    ("groups", "rule"), [(1, "channels_last_convolution"), (2, "grouped_convolution")]
+)
+def test_a_negative_padding_crops_the_image(monkeypatch, groups, rule, padding):
+    """The reference is NumPy, since on jax 0.10 XLA's fast kernel gets these wrong."""
+    fire_wherever_legal(monkeypatch)
+    images, kernel = normal(3, 2, 16 * groups, 9), normal(16 * groups, 16, 1)
+
+    def layers(images, kernel):
+        def layer(x):
+            return lax.conv_general_dilated(x, kernel, [1], [padding], feature_group_count=groups)
+
+        return lax.map(layer, images)
+
+    wide = np.pad(images, [(0, 0)] * 3 + [(20, 20)])
+    cropped = wide[..., 20 - padding[0] : 29 + padding[1]].reshape(3, 2, groups, 16, -1)
+    expected = np.einsum("tbgix,goi->tbgox", cropped, np.reshape(kernel, (groups, 16, 16)))
+    compiled = tracer.compile(layers)
+    assert rule in fired(compiled, images, kernel)
+    actual = np.reshape(compiled(images, kernel), expected.shape)
+    np.testing.assert_allclose(actual, expected, atol=1e-4)
 
 
 def test_a_hugely_dilated_image_is_not_built():

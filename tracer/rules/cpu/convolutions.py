@@ -150,6 +150,8 @@ def _reordered(site: Site) -> _Found | None:
     conv, dtype = _shapes(site.node), site.node.inputs[0].dtype
     if dtype.itemsize > 4 or not 0 < len(conv.window) <= _MAX_FAST_SPATIAL_RANK:
         raise Decline(f"XLA has no fast {len(conv.window)}-D kernel for {dtype}")
+    if conv.is_cropped and not dilation_fits(conv):
+        raise Decline("the dilated image would take too much memory")
     return _Found(conv, all_groups, maybe_in_control_flow=True)
 
 
