@@ -23,13 +23,20 @@ def convolutions(p):
     # XLA's fallback skips the padding, where an infinite weight would otherwise give a NaN.
     kernel = jnp.nan_to_num(kernel, posinf=0, neginf=0)
     strides, spread, gaps = ([p.pick(1, 1, 1, 2, 3) for _ in range(rank)] for _ in range(3))
-    # On jax 0.10, XLA can get a padding of (-1, 1) wrong.
-    padding = [(p.pick(0, 1, 2, 5, -2), p.pick(0, 1, 3)) for _ in range(rank)]
+    padding = [_padding(p, length) for length in shapes[1][2:]]
 
     def convolved(x):
         return lax.conv_general_dilated(x, kernel, strides, padding, spread, gaps, numbers)
 
     return p.somewhere(convolved, image)
+
+
+def _padding(p, kernel_length):
+    edges = p.pick(0, 1, 2, 5, -2), p.pick(0, 1, 3)
+    if jax.__version_info__ >= (0, 12):
+        return edges
+    # XLA can get a negative padding wrong. One as long as the kernel is negative in the gradient.
+    return tuple(np.clip(edges, 0, kernel_length - 1).tolist())
 
 
 def whole_sorts(p):
@@ -69,7 +76,8 @@ def reductions(p):
         x, y = values[-1], p.pick(*values)
         axes = tuple({p.axis(x) % x.ndim for _ in range(p.pick(1, 1, 2))})
         values.append(p.leak(_layer(p, x, y, axes, jax.random.fold_in(key, step))))
-    return p.pick(lambda x: x, jnp.sum, lambda x: _largest(x, 0), lambda x: x.sum(-1))(values[-1])
+    # A whole sum of centred values would be nothing but rounding, so the mean stands in for it.
+    return p.pick(lambda x: x, jnp.mean, lambda x: _largest(x, 0), lambda x: x.sum(-1))(values[-1])
 
 
 def _largest(x, axis, keepdims=False):
