@@ -79,10 +79,12 @@ def shrink_to_tile(program: Block, lanes: int) -> Tiling | None:
     for batch_axes in _Links(program).independent_axes():
         some, axis = next(iter(batch_axes.items()))
         batch = some.shape[axis]
+        if batch < 2 * lanes:
+            continue
         tile = _tile_size(program, batch_axes, batch, lanes)
         own = work(program, set(batch_axes))
         repeated_for_each_tile = work(program) - own
-        if batch >= 2 * lanes and repeated_for_each_tile < 0.25 * own * tile / batch:
+        if repeated_for_each_tile < 0.25 * own * tile / batch:
             boundary = [batch_axes.get(x) for x in (*program.parameters, *program.results)]
             _shrink(program, batch_axes, tile)
             return Tiling(batch, tile, boundary)

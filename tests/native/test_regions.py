@@ -73,6 +73,7 @@ def test_a_loop_that_xla_compiles_whole_is_left_alone():
     ("other", "name"),
     [
         (lambda x: jnp.linalg.eigvalsh(x)[0], "eigh"),
+        (lambda x: jnp.fft.rfft(x).real[0, 0], "holds fft"),
         (lambda x: x.astype(jnp.bfloat16).sum().astype(x.dtype), "bf16"),
         (lambda x: lax.reduce_precision(x, 8, 20).sum(), "reduce_precision"),
     ],
@@ -110,6 +111,31 @@ def test_without_llvmlite_the_program_is_plain(monkeypatch):
         assert_declines(compiled, OBSERVATIONS, because="llvmlite does not work here")
     finally:
         machine_code.why_unavailable.cache_clear()
+
+
+def test_an_empty_array_does_not_cost_the_kernel():
+    def fn(xs, empty):
+        def step(carry, x):
+            matrix, empty = carry
+            return (jnp.linalg.solve(jnp.eye(4) + matrix @ matrix.T, x), 2 * empty), None
+
+        return lax.scan(step, (xs[0], empty), xs)[0]
+
+    args = normal(200, 4, 4), normal(0)
+    text = assert_like_jit(fn, *args, rtol=1e-3).lower(*args).as_text()
+    assert kernels_in(text) == 1
+
+
+def test_a_loop_with_a_callback_in_every_branch_stays_with_xla():
+    def logged(covariance):
+        lax.cond(
+            covariance[0, 0] > 1,
+            lambda: jax.debug.print("wide"),
+            lambda: jax.debug.print("narrow"),
+        )
+        return covariance
+
+    assert "called on every step" in reasons(lambda ys: filtering(ys, logged), OBSERVATIONS)
 
 
 def test_a_large_constant_is_an_operand():

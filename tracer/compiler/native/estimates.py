@@ -92,6 +92,8 @@ class Estimator:
                 cost = self._of_bodies(node, graph, is_rare)
             elif all(value.is_static for value in node.inputs + node.outputs):
                 cost = self._of_operation(node)
+            if is_call(node):  # the operation inside tells a user more than the call does
+                obstacle = cost.obstacle or obstacle
             self._nodes[node, is_rare] = Cost(obstacle=obstacle) + cost
         return self._nodes[node, is_rare]
 
@@ -251,7 +253,9 @@ def _is_covered(value: Value) -> bool:
 
 def _may_be_rare(cond: Node, graph: Graph) -> bool:
     """A callback that is chosen by counting, as a progress bar's is, will surely be called."""
-    if not cond.effects:
+    if all(any(node.op in _CALLBACKS for node in branch.nodes) for branch in cond.graphs()):
+        return False
+    if not cond.effects:  # error checks are pure callbacks, and many of them test a count
         return True
     floats = [x for node in graph.nodes for x in node.inputs if x.is_inexact or x.dtype == bool]
     sources = [x for x in floats if x.is_inexact or x in graph.inputs]

@@ -227,7 +227,7 @@ class _Chooser:
             cost = self._estimator.of_node(node, site.graph)
             if cost.obstacle and self._is_worth_a_look((cost.in_xla - cost.native) * runs):
                 site.visit(node)
-                reason = f"the loop stays with XLA because it holds {cost.obstacle}"
+                reason = f"the loop holds {cost.obstacle}"
                 self.decisions.append(Decision(native_kernel.name, site.line, reason))
 
 
