@@ -147,6 +147,22 @@ def test_effects_keep_their_order():
     assert seen == ["first", "second"]
 
 
+@pytest.mark.parametrize(
+    ("function", "name"),
+    [(jax.lax.lgamma, "lgamma"), (jnp.cbrt, "cbrt"), (lambda x: x**x, "power")],
+)
+def test_what_needs_the_c_library_stays_with_xla(function, name):
+    def fn(x):
+        terms = function(x)
+        return terms / terms.sum(-1, keepdims=True)
+
+    with jax.enable_x64():
+        x = 3 + np.abs(normal(20_000, 8), dtype=np.float64)
+        step = assert_like_jit(fn, x, rtol=1e-12)
+        assert fired(step, x) == ["block_fusion"]
+        assert name in step.lower(x).as_text()
+
+
 def test_a_near_miss():
     assert "measured to pay from" in reasons(lambda x: jax.nn.softmax(x), normal(2500, 16))
 

@@ -35,6 +35,8 @@ ELEMENTWISE = frozenset(
     | {"complex", "conj", "erf_inv", "imag", "lgamma", "real", "rem", "round", "sinh", "tan"}
     | {"nextafter"}
 )
+# These are elementwise too, but no rule moves or repeats them.
+SPECIAL_FUNCTIONS = frozenset({"bessel_i0e", "bessel_i1e", "digamma", "polygamma", "zeta"})
 COMPARISONS = frozenset({"eq", "ne", "lt", "le", "gt", "ge"})
 # The elementwise operations that take an instruction or two, so that redoing one costs nothing.
 SINGLE_INSTRUCTIONS = COMPARISONS | frozenset(
@@ -84,6 +86,11 @@ def keeps_order(node: Node) -> bool:
 
 def changes_only_weak_type(node: Node) -> bool:
     return node.op == "convert_element_type" and node.inputs[0].dtype == node.outputs[0].dtype
+
+
+def needs_c_library(node: Node) -> bool:
+    """Whether our kernels may work `node` out one element at a time, which XLA can beat."""
+    return node.op in ("cbrt", "lgamma") or (node.op == "pow" and node.outputs[0].dtype == "f8")
 
 
 def joined_axis(join: Node) -> int:

@@ -24,7 +24,6 @@ _LEFT_TO_XLA = frozenset(
 _FREE = ops.RESHAPES | ops.COPIES | {"stop_gradient", "name", "random_wrap", "random_unwrap"}
 _FUSED_BY_XLA = ops.ELEMENTWISE | ops.CUTS | ops.JOINS | {"transpose", "iota", "rev", "pad"}
 _READS_A_PART = ops.PICKS | ops.CUTS
-_BY_THE_C_LIBRARY = frozenset({"cbrt", "lgamma"})
 _RANDOM = frozenset({"random_bits", "random_split", "random_fold_in", "threefry2x32"})
 HIDDEN_LOOPS = frozenset({"random_gamma", "igamma", "igammac", "regularized_incomplete_beta"})
 _ELEMENT_TYPES = frozenset(
@@ -234,7 +233,7 @@ class Estimator:
             window = math.prod(node.params.get("window_dimensions", ()))
             work = elements * each * (window if window > 1 else 2 * math.log2(2 + elements))
             return Cost(machine.dispatch + work, machine.native_step + work)
-        elif op in _BY_THE_C_LIBRARY or (op == "pow" and node.outputs[0].dtype == np.float64):
+        elif ops.needs_c_library(node):
             # Some versions of XLA have these in vector form.
             work = elements * machine.library_element
             return Cost(kernels * machine.dispatch + work / 4, machine.native_step + work)

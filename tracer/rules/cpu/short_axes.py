@@ -9,9 +9,10 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
+from tracer.ir import ops
 from tracer.ir.cleanup import remove_dead_code
 from tracer.ir.graph import Node, Value, has_fixed_sizes
-from tracer.ir.ops import SINGLE_INSTRUCTIONS, Dot
+from tracer.ir.ops import Dot
 from tracer.rewrites.costs import NEAR, Estimate, Limit, Range, Work, is_irrelevant
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays, Decline
@@ -20,7 +21,13 @@ from tracer.rewrites.site import Site
 from tracer.rules.accuracy import WIDE_FLOATS
 from tracer.rules.chains import Chain
 
-_QUICK = SINGLE_INSTRUCTIONS | {"div", "sqrt", "rsqrt", "exp", "stop_gradient"}
+_FREE_TO_REDO = ops.SINGLE_INSTRUCTIONS | {"div", "stop_gradient"}
+_ARITHMETIC = _FREE_TO_REDO | ops.STEPS | {"sqrt", "rsqrt", "clamp", "is_finite"}
+# The unrolled sum is still vectorised with one of these in each term, but not with several.
+_EXPONENTIALS = frozenset({"exp", "exp2", "tanh", "logistic"})
+_FUNCTIONS = (ops.ELEMENTWISE | ops.SPECIAL_FUNCTIONS) - _ARITHMETIC
+_FUSED_BY_XLA = ops.ELEMENTWISE | ops.SPECIAL_FUNCTIONS | ops.REARRANGEMENTS | {"slice"}
+_MOST_VISITED = 256  # operations behind one sum, so that compile time stays linear
 
 
 def _total(terms: Iterable[Array]) -> Array:
@@ -35,6 +42,7 @@ def _total(terms: Iterable[Array]) -> Array:
 class _ShortSum(NamedTuple):
     chain: Chain
     redone: list[str]  # the costly operations in it whose results are needed elsewhere too
+    functions: list[str]  # that each term goes through, in the chain or before it
 
 
 def _short_sum(site: Site) -> _ShortSum | None:
@@ -52,7 +60,24 @@ def _short_sum(site: Site) -> _ShortSum | None:
     behind_shared = remove_dead_code(
         site.graph.with_body(chain.nodes, [x.outputs[0] for x in shared])
     )
-    return _ShortSum(chain, [x.op for x in behind_shared.nodes if x.op not in _QUICK])
+    redone = [x.op for x in behind_shared.nodes if x.op not in _FREE_TO_REDO]
+    return _ShortSum(chain, redone, _functions_behind(terms, site))
+
+
+def _functions_behind(terms: Value, site: Site) -> list[str]:
+    """Those that XLA would fuse into the unrolled sum, and work out for every term."""
+    sums = terms.size // terms.shape[-1]
+    fused: dict[Node, None] = {}
+    pending = [terms]
+    while pending and len(fused) < _MOST_VISITED:
+        value = pending.pop()
+        node = site.producer(value)
+        if node is None or node in fused or node.op not in _FUSED_BY_XLA:
+            continue
+        if value.is_static and value.size > sums:
+            fused[node] = None
+            pending += node.inputs
+    return [node.op for node in fused if node.op in _FUNCTIONS]
 
 
 def _sum_sizes(terms: Value, machine: Machine) -> Iterator[Range]:
@@ -64,6 +89,9 @@ def _sum_costs(found: _ShortSum, node: Node, machine: Machine) -> Iterator[Estim
     yield from _sum_sizes(found.chain.result, machine)
     reason = f"it would compute {' and '.join(found.redone)} twice"
     yield Limit(len(found.redone), 0, reason)
+    most = 1 if _EXPONENTIALS.issuperset(found.functions) else 0
+    reason = f"XLA is slow at {' and '.join(found.functions)} in an unrolled sum"
+    yield Limit(len(found.functions), most, reason)
 
 
 @node_rule("reduce_sum", _short_sum, _sum_costs, platforms=CPU_ONLY)
