@@ -31,6 +31,7 @@ REPLACED = [
     ("unroll_short_product", lambda x: x @ x, (128, 8, 8), "dot_general"),
     ("unroll_short_product", lambda x: x @ x[:3], (4096, 3), "dot_general"),
     ("unroll_short_sum", lambda x: jnp.exp(x).sum(-1), (4096, 8), "stablehlo.reduce"),
+    ("unroll_short_sum", lambda x: ((x % 2) ** 2).sum(-1), (2**14, 3), "stablehlo.reduce"),
     ("flatten_weight_gradient", weight_gradient, (8, 64, 80), "contracting_dims = [0, 1]"),
     ("average_pool_gradient", pool_gradient(3, 2), (255, 256), "reduce_window"),
     ("short_convolution", lambda x: jnp.convolve(x, x[:5], "same"), (999,), "convolution"),

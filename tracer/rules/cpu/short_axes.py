@@ -22,7 +22,7 @@ from tracer.rules.accuracy import WIDE_FLOATS
 from tracer.rules.chains import Chain
 
 _FREE_TO_REDO = ops.SINGLE_INSTRUCTIONS | {"div", "stop_gradient"}
-_ARITHMETIC = _FREE_TO_REDO | ops.STEPS | {"sqrt", "rsqrt", "clamp", "is_finite"}
+_ARITHMETIC = _FREE_TO_REDO | ops.STEPS | {"sqrt", "rsqrt", "rem", "clamp", "is_finite"}
 # The unrolled sum is still vectorised with one of these in each term, but not with several.
 _EXPONENTIALS = frozenset({"exp", "exp2", "tanh", "logistic"})
 _FUNCTIONS = (ops.ELEMENTWISE | ops.SPECIAL_FUNCTIONS) - _ARITHMETIC
