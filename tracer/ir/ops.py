@@ -90,7 +90,9 @@ def changes_only_weak_type(node: Node) -> bool:
 
 def needs_c_library(node: Node) -> bool:
     """Whether our kernels may work `node` out one element at a time, which XLA can beat."""
-    return node.op in ("cbrt", "lgamma") or (node.op == "pow" and node.outputs[0].dtype == "f8")
+    if node.op == "pow":
+        return node.outputs[0].dtype.name == "float64"
+    return node.op in ("cbrt", "lgamma")
 
 
 def joined_axis(join: Node) -> int:

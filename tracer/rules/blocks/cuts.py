@@ -56,7 +56,9 @@ def _is_covered(node: Node) -> bool:
     values = (*node.inputs, *node.outputs)
     if len(node.outputs) != 1 or not node.pure or not has_fixed_sizes(values):
         return False
-    if any(value.size > MOST_ELEMENTS for value in values) or ops.needs_c_library(node):
+    if any(value.size > MOST_ELEMENTS for value in values):
+        return False
+    if ops.needs_c_library(node):
         return False
     if node.op == "random_bits":
         return counts_places(node)

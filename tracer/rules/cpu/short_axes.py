@@ -22,8 +22,9 @@ from tracer.rules.accuracy import WIDE_FLOATS
 from tracer.rules.chains import Chain
 
 _FREE_TO_REDO = ops.SINGLE_INSTRUCTIONS | {"div", "stop_gradient"}
+# A remainder is costly, but no slower once unrolled.
 _ARITHMETIC = _FREE_TO_REDO | ops.STEPS | {"sqrt", "rsqrt", "rem", "clamp", "is_finite"}
-# The unrolled sum is still vectorised with one of these in each term, but not with several.
+# Unrolling is measured to pay with one of these in each term, and to lose with three.
 _EXPONENTIALS = frozenset({"exp", "exp2", "tanh", "logistic"})
 _FUNCTIONS = (ops.ELEMENTWISE | ops.SPECIAL_FUNCTIONS) - _ARITHMETIC
 _FUSED_BY_XLA = ops.ELEMENTWISE | ops.SPECIAL_FUNCTIONS | ops.REARRANGEMENTS | {"slice"}
