@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import collections
 import heapq
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 
 from lowering.native.copies import shared_buffers
@@ -96,7 +96,7 @@ class Buffers:
     Args:
         strides: The layout of a value.
         small: The most elements of a value that passes through registers when it is copied.
-        may_work_in_results: Whether a result's buffer may hold other values first.
+        write_only: The results whose buffers may not hold other values first.
         may_overwrite_arguments: Whether XLA may be asked to put an argument where a result goes.
 
     Attributes:
@@ -112,7 +112,7 @@ class Buffers:
         strides: Callable[[Value], Sequence[int]],
         *,
         small: int,
-        may_work_in_results: bool,
+        write_only: Container[Value],
         may_overwrite_arguments: bool,
     ) -> None:
         self._families: Families[Value] = Families()
@@ -132,7 +132,7 @@ class Buffers:
         ]
         copies = [(old, new) for old, new in copies if strides(old) == strides(new)]
         for old, new in copies:
-            if old not in self._arguments and (may_work_in_results or new not in self._results):
+            if old not in self._arguments and new not in write_only:
                 self._remove_copy(old, new)
         for old, new in copies:
             if old in self._arguments and may_overwrite_arguments:

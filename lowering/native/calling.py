@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -41,6 +42,8 @@ def call(
         result_layouts=_row_major(types),
         output_operand_aliases=ir.ArrayAttr.get(aliases),
     ).results
+    for number in kernel.interface.summed:
+        results[number] = _sum_of_parts(results[number])
     if not flag:
         return results
     *results, bailed = results
@@ -50,6 +53,16 @@ def call(
     with ir.InsertionPoint(choice.regions[1].blocks.append()):
         stablehlo.return_(list(in_xla()))
     return list(choice.results)
+
+
+def _sum_of_parts(parts: Any) -> Any:
+    """As plain additions, which XLA fuses into whatever reads their total."""
+    kind = ir.RankedTensorType(parts.type)
+    count, *shape = kind.shape
+    starts, steps = [0] * len(shape), [1] * kind.rank
+    rows = (stablehlo.slice(parts, [n, *starts], [n + 1, *shape], steps) for n in range(count))
+    total = functools.reduce(stablehlo.add, rows)
+    return stablehlo.reshape(ir.RankedTensorType.get(shape, kind.element_type), total)
 
 
 def _row_major(types: Sequence[ir.Type]) -> ir.ArrayAttr:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,13 +17,12 @@ from lowering.native.module import ENTRY, Module, Plan, write_program
 from lowering.native.parsing import DTYPES
 from lowering.native.program import BOOL, BYTE, INT32, INT64, Block, Shape, Value
 from lowering.native.shapes import row_major_strides
-from lowering.native.tiling import Tiling, shrink_to_tile, work
+from lowering.native.tiling import WORK_WORTH_A_THREAD, Tiling, shrink_to_tile, work
 
 TASK = "task"
 """`void task(ptr table, ptr scratch, i64 number)`. The table points to each argument, each result,
 and then the flag of a kernel that may bail out."""
 
-_WORK_WORTH_A_THREAD = 1 << 20
 _COST_OF_FAR_MEMORY = 4  # in a pass over large arrays, as a factor on the work
 _MOST_TASKS = 64
 _MOST_WORKERS = 16
@@ -39,6 +38,8 @@ class Interface:
         tasks: How many calls make the results. They may run at once, each with its own scratch.
         aliases: Pairs of a result and the argument that must already be in its buffer.
         may_bail: Whether it has one more result, which is 1 if the others are not to be used.
+        tiles: How many the batch is cut into, or 0 if there is none.
+        summed: The results that the caller must sum over their first axis, which counts the tiles.
     """
 
     buffer_count: int
@@ -47,7 +48,8 @@ class Interface:
     tasks: int
     aliases: list[tuple[int, int]]
     may_bail: bool
-    is_tiled: bool
+    tiles: int = 0
+    summed: Sequence[int] = ()
 
     @property
     def workers(self) -> int:
@@ -73,20 +75,21 @@ def write_kernel(
     """
     boundary = [dataclasses.replace(x) for x in (*program.parameters, *program.results)]
     argument_count, total_work = len(program.parameters), work(program)
+    summed: list[int] = []
     if tiling is None:
-        tiling = shrink_to_tile(program, vector_bytes // 4)
+        if tiling := shrink_to_tile(program, vector_bytes // 4):
+            summed = [slot - argument_count for slot in tiling.stacked]
+            for slot in tiling.stacked:
+                boundary[slot].shape = (tiling.tiles, *boundary[slot].shape)
     else:
         argument_count -= 1
         del boundary[argument_count]
-        _widen_to_batch(boundary, tiling, argument_count)
+        _widen_to_batch(boundary, tiling)
         total_work *= tiling.tiles * _COST_OF_FAR_MEMORY
-    strides = [_strides_in_xla(value) for value in boundary]
-    strides.insert(argument_count, ())
-    if tiling:
-        strides = list(map(_within_tile, strides, (*program.parameters, *program.results)))
-    plan = Plan(
-        program, vector_bytes, strides if tiling else None, bool(tiling and tiling.overlaps)
-    )
+    if tiling is None:
+        plan = Plan(program, vector_bytes)
+    else:
+        plan = _plan_of_tile(program, vector_bytes, boundary, tiling)
     guarded = plan.buffers.scratch if is_guarded else []
     for slot, buffer in enumerate(guarded, len(boundary) + (plan.may_bail or bool(tiling))):
         buffer.slot = slot
@@ -97,19 +100,30 @@ def write_kernel(
     if tiling is None:
         task.run_whole(len(boundary) if plan.may_bail else None)
     else:
-        wanted = max(1, min(int(total_work // _WORK_WORTH_A_THREAD), _MOST_TASKS))
+        wanted = max(1, min(int(total_work // WORK_WORTH_A_THREAD), _MOST_TASKS))
         each = math.ceil(tiling.tiles / wanted)
         tasks = math.ceil(tiling.tiles / each)
-        moves = [*_moves(boundary, tiling, argument_count), *[_Move()] * len(guarded)]
+        moves = [*_moves(boundary, tiling), *[_Move()] * len(guarded)]
         task.run_tiles(tiling, each, moves, argument_count, scratch_size)
         scratch_size += aligned(8 * (len(moves) + 2))
     module.define(task.code, "void", TASK)
     aliases = sorted(plan.buffers.aliases.items())
     result_types = [mlir_type(value.shape, value.dtype) for value in boundary[argument_count:]]
+    tiles = tiling.tiles if tiling else 0
     interface = Interface(
-        len(boundary), result_types, scratch_size, tasks, aliases, plan.may_bail, bool(tiling)
+        len(boundary), result_types, scratch_size, tasks, aliases, plan.may_bail, tiles, summed
     )
     return Source(module.text(), interface, [buffer.size for buffer in guarded])
+
+
+def _plan_of_tile(program: Block, vector_bytes: int, boundary: list[Value], tiling: Tiling) -> Plan:
+    argument_count = len(boundary) - len(program.results)
+    strides = [_strides_in_xla(value) for value in boundary]
+    strides.insert(argument_count, ())
+    strides = list(map(_within_tile, strides, (*program.parameters, *program.results)))
+    results = range(len(program.results))
+    shared = [number for number in results if not tiling.is_private(argument_count + number)]
+    return Plan(program, vector_bytes, strides, shared)
 
 
 def mlir_type(shape: Shape, dtype: np.dtype) -> str:
@@ -126,11 +140,11 @@ def _within_tile(strides: tuple[int, ...], value: Value) -> tuple[int, ...]:
     return tuple(stride * (size > 1) for stride, size in zip(strides, value.shape, strict=True))
 
 
-def _widen_to_batch(boundary: list[Value], tiling: Tiling, argument_count: int) -> None:
+def _widen_to_batch(boundary: list[Value], tiling: Tiling) -> None:
     for slot, (value, axis) in enumerate(zip(boundary, tiling.batch_axes, strict=True)):
         if axis is not None:
             value.shape = (*value.shape[:axis], tiling.batch, *value.shape[axis + 1 :])
-        elif slot >= argument_count and tiling.has_partial_results:
+        elif slot in tiling.stacked:
             value.shape = (tiling.tiles, *value.shape[1:])
 
 
@@ -141,12 +155,12 @@ class _Move(NamedTuple):
     per_tile: int = 0
 
 
-def _moves(boundary: list[Value], tiling: Tiling, argument_count: int) -> Iterator[_Move]:
+def _moves(boundary: list[Value], tiling: Tiling) -> Iterator[_Move]:
     for slot, (value, axis) in enumerate(zip(boundary, tiling.batch_axes, strict=True)):
         steps = [stride * value.dtype.itemsize for stride in _strides_in_xla(value)]
         if axis is not None:
             yield _Move(per_member=steps[axis])
-        elif slot >= argument_count and tiling.has_partial_results:
+        elif slot in tiling.stacked:
             yield _Move(per_tile=steps[0])
         else:
             yield _Move()

@@ -29,7 +29,7 @@ class Plan:
     Args:
         outer_strides: If the program works on one tile of larger arrays, their strides, for each
             argument and then each result.
-        shares_results: Whether another tile may write the same elements of a result meanwhile.
+        shared_results: The results of which another tile may write the same elements meanwhile.
     """
 
     def __init__(
@@ -37,7 +37,7 @@ class Plan:
         program: Block,
         vector_bytes: int,
         outer_strides: Sequence[tuple[int, ...]] | None = None,
-        shares_results: bool = False,
+        shared_results: Sequence[int] = (),
     ) -> None:
         self.program, self.vector_bytes = program, vector_bytes
         self.small = most_in_register(vector_bytes)
@@ -52,11 +52,16 @@ class Plan:
             program,
             self.steps,
             self.sections.in_memory,
-            self.strides,
+            self.layouts.strides,
             small=self.small,
-            may_work_in_results=not shares_results,
+            write_only={program.results[number] for number in shared_results},
             may_overwrite_arguments=outer_strides is None and not self.may_bail,
         )
+        # Whatever is worked on in a result's buffer lies as the result does.
+        of_results = {self.buffers[x]: self._outer[x] for x in program.results if x in self._outer}
+        for value in self.sections.in_memory:
+            if strides := of_results.get(self.buffers[value]):
+                self._outer[value] = strides
 
     def strides(self, value: Value) -> tuple[int, ...]:
         """The strides of `value` in its buffer."""

@@ -1,7 +1,8 @@
 """Finds a batch whose members never meet, and shrinks the program to one tile of it.
 
 A tile's arrays stay in the nearest cache, tiles can go to different threads, and a batched loop
-stops when its own tile is done, not when the slowest member of the whole batch is.
+stops when its own tile is done, not when the slowest member of the whole batch is. Members may
+meet in sums that only leave the program, since each tile can then return its part.
 """
 
 from __future__ import annotations
@@ -9,10 +10,12 @@ from __future__ import annotations
 import collections
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from lowering.native import elementwise
 from lowering.native.arithmetic import monoid
 from lowering.native.families import Families
+from lowering.native.partial_sums import is_plain_sum, partial_values
 from lowering.native.program import (
     INT32,
     AxisMap,
@@ -22,6 +25,7 @@ from lowering.native.program import (
     along,
     axes_used,
     bounds,
+    compose,
     new_op,
     uniform,
     viewed,
@@ -32,6 +36,10 @@ Axis = tuple[Value, int]
 _ASSUMED_TRIPS = 30
 _ELEMENTS_PER_TILE = 1024
 _LONGEST_TILE = 256
+WORK_WORTH_A_THREAD = 1 << 20
+_MOST_PARTS = 16
+_LEAST_SUMMED_TILE = 16  # with fewer members, a tile spends its time on updating its sums
+_MOST_ELEMENTS_OF_PARTS = 1 << 22
 
 
 @dataclass(frozen=True)
@@ -39,23 +47,29 @@ class Tiling:
     """`batch_axes` has the batch's axis, or None, for each argument and then each result.
 
     Attributes:
-        has_partial_results: Whether each tile has its own part of a result with no such axis. The
-            parts are stacked along the first axis.
+        stacked: The places in `batch_axes` of the results of which each tile has its own part.
+            The parts are stacked along the first axis.
     """
 
     batch: int
     tile: int
     batch_axes: list[int | None]
-    has_partial_results: bool = False
+    stacked: tuple[int, ...] = ()
 
     @property
     def tiles(self) -> int:
         return math.ceil(self.batch / self.tile)
 
-    @property
-    def overlaps(self) -> bool:
-        """Whether two tiles may write the same element."""
-        return self.batch % self.tile > 0 or not self.has_partial_results
+    def is_private(self, slot: int) -> bool:
+        """Whether no two tiles write the same element of that result."""
+        is_cut_evenly = self.batch_axes[slot] is not None and self.batch % self.tile == 0
+        return is_cut_evenly or slot in self.stacked
+
+
+class _Batch(NamedTuple):
+    axes: dict[Value, int]
+    length: int
+    sums: list[Op]  # over it
 
 
 def work(block: Block, counted: set[Value] | None = None) -> float:
@@ -73,30 +87,63 @@ def work(block: Block, counted: set[Value] | None = None) -> float:
 
 
 def shrink_to_tile(program: Block, lanes: int) -> Tiling | None:
-    """Changes `program` to work on one tile, if it can be. Its last argument is then the start."""
+    """Changes `program` to work on one tile, if it can be.
+
+    Its last argument is then the start, and the caller must add up the parts that are `stacked`.
+    """
     if any(op.kind == "bail" for op in program.walk()):
         return None
-    for batch_axes in _Links(program).independent_axes():
-        some, axis = next(iter(batch_axes.items()))
-        batch = some.shape[axis]
-        if batch < 2 * lanes:
+    for batch in _Links(program).batches():
+        if batch.length < 2 * lanes:
             continue
-        tile = _tile_size(program, batch_axes, batch, lanes)
-        own = work(program, set(batch_axes))
+        own = work(program, set(batch.axes))
+        tile = _tile_size(program, batch, lanes)
+        partial: set[Value] | None = set()
+        if batch.sums:
+            tile = _even_tile(batch.length, tile)
+            partial = _parts(program, batch, tile) if own >= 2 * WORK_WORTH_A_THREAD else None
         repeated_for_each_tile = work(program) - own
-        if repeated_for_each_tile < 0.25 * own * tile / batch:
-            boundary = [batch_axes.get(x) for x in (*program.parameters, *program.results)]
-            _shrink(program, batch_axes, tile)
-            return Tiling(batch, tile, boundary)
+        if partial is not None and repeated_for_each_tile < 0.25 * own * tile / batch.length:
+            boundary = [*program.parameters, *program.results]
+            stacked = tuple(slot for slot, value in enumerate(boundary) if value in partial)
+            _shrink(program, batch.axes, tile)
+            _add_axis_of_parts(program, partial)
+            return Tiling(batch.length, tile, list(map(batch.axes.get, boundary)), stacked)
     return None
 
 
-def _tile_size(program: Block, batch_axes: dict[Value, int], batch: int, lanes: int) -> int:
+def _tile_size(program: Block, batch: _Batch, lanes: int) -> int:
     if any(op.kind == "while" and _ends_with_last_member(op) for op in program.walk()):
         return lanes
-    largest = max((x.size for x in batch_axes if x.kind != "view"), default=0) // batch
-    wanted = min(_ELEMENTS_PER_TILE // max(1, largest), _LONGEST_TILE, batch // 2)
+    largest = max((x.size for x in batch.axes if x.kind != "view"), default=0) // batch.length
+    wanted = min(_ELEMENTS_PER_TILE // max(1, largest), _LONGEST_TILE, batch.length // 2)
     return max(1, wanted // lanes) * lanes
+
+
+def _even_tile(batch: int, wanted: int) -> int:
+    """One that divides the batch, since tiles that overlap would count some members twice."""
+    least = max(wanted, min(_LEAST_SUMMED_TILE, batch // 2))
+    counts = range(min(_MOST_PARTS, batch // least), 0, -1)
+    return batch // next(count for count in counts if batch % count == 0)
+
+
+def _parts(program: Block, batch: _Batch, tile: int) -> set[Value] | None:
+    """The values of which each tile would hold a part, if the batch can be cut in spite of them."""
+    partial = partial_values(program, batch.sums)
+    if tile == batch.length or partial is None or not partial.isdisjoint(batch.axes):
+        return None
+    returned = sum(value.size for value in program.results if value in partial)
+    return partial if returned * batch.length // tile <= _MOST_ELEMENTS_OF_PARTS else None
+
+
+def _add_axis_of_parts(program: Block, partial: set[Value]) -> None:
+    for place, value in enumerate(program.results):
+        if value in partial:
+            source, axis_map = viewed(value)
+            shape = (1, *value.shape)
+            moved = compose(axis_map, tuple(along(axis + 1) for axis in range(value.rank)))
+            program.ops.append(new_op("view", [source], [(shape, value.dtype)], moved))
+            program.results[place] = program.ops[-1].outputs[0]
 
 
 def _shrink(program: Block, batch_axes: dict[Value, int], tile: int) -> None:
@@ -159,6 +206,7 @@ class _Links:
     def __init__(self, program: Block) -> None:
         self._same: Families[Axis] = Families()
         self._mixed: list[Axis] = []
+        self._summed: list[tuple[Axis, Op]] = []
         self._values = list(program.parameters)
         loops = [op for op in program.walk() if op.kind == "while" and _ends_with_last_member(op)]
         self._tests = {loop.blocks[0].results[0].op for loop in loops}
@@ -167,20 +215,24 @@ class _Links:
             self._values += op.outputs + (op.blocks[0].parameters if op.kind == "while" else [])
             self._link(op)
 
-    def independent_axes(self) -> list[dict[Value, int]]:
-        """For each axis along which nothing is mixed, where each value has it. Longest first."""
+    def batches(self) -> list[_Batch]:
+        """The axes along which nothing is mixed, and then those that are only summed over."""
         members: dict[Axis, list[Axis]] = collections.defaultdict(list)
         for value in self._values:
             for axis in range(value.rank):
                 members[self._same.head((value, axis))].append((value, axis))
         mixed = {self._same.head(axis) for axis in self._mixed}
+        sums: dict[Axis, list[Op]] = collections.defaultdict(list)
+        for summed, op in self._summed:
+            sums[self._same.head(summed)].append(op)
         found = [
-            dict(axes)
+            _Batch(dict(axes), head[0].shape[head[1]], sums[head])
             for head, axes in members.items()
             if head not in mixed and len(dict(axes)) == len(axes)
         ]
-        found = [axes for axes in found if all(self._may_stop_early(x, axes) for x in self._loops)]
-        return sorted(found, key=lambda axes: -sum(value.size for value in axes))[:2]
+        found = [x for x in found if all(self._may_stop_early(op, x.axes) for op in self._loops)]
+        found.sort(key=lambda batch: -sum(value.size for value in batch.axes))
+        return [x for x in found if not x.sums][:2] + [x for x in found if x.sums][:2]
 
     @staticmethod
     def _may_stop_early(loop: Op, axes: dict[Value, int]) -> bool:
@@ -250,5 +302,7 @@ class _Links:
         kept = [axis for axis in range(operand.rank) if axis not in op.detail]
         for place, axis in enumerate(kept):
             self._same.join((op.outputs[0], place), (operand, axis))
-        if op not in self._tests:
+        if is_plain_sum(op):
+            self._summed += [((operand, axis), op) for axis in op.detail]
+        elif op not in self._tests:
             self._mixed += [(operand, axis) for axis in op.detail]

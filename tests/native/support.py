@@ -66,6 +66,9 @@ def call_between_guards(source, args, types):
     library = machine_code.load(object_file, [TASK])
     task = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_int64)(library[TASK])
     interface, arrays = source.interface, [np.asarray(leaf) for leaf in jax.tree.leaves(args)]
+    types = list(types)
+    for number in interface.summed:
+        types[number] = types[number].update(shape=(interface.tiles, *types[number].shape))
     for at_end in (False, True):
         inputs = [Guarded(array.nbytes, at_end) for array in arrays]
         outputs = [Guarded(kind.size * kind.dtype.itemsize, at_end) for kind in types]
@@ -82,10 +85,11 @@ def call_between_guards(source, args, types):
             buffer.assert_canaries_live()
         for buffer, array in zip(inputs, arrays, strict=True):
             assert buffer in outputs or buffer.bytes.tobytes() == array.tobytes()
-    return [
+    results = [
         np.frombuffer(buffer.bytes.tobytes(), kind.dtype).reshape(kind.shape)
         for buffer, kind in zip(outputs, types, strict=True)
     ]
+    return [x.sum(0) if number in interface.summed else x for number, x in enumerate(results)]
 
 
 def assert_close(actual, expected, ulps=0, of_largest=True):

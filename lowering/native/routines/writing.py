@@ -129,7 +129,7 @@ class Task:
         self.code.write("ret void")
         self._module.define(self.code, "void", TASK)
         types = [mlir_type(result.shape, result.dtype) for result in self._results]
-        interface = Interface(len(self.buffers), types, self._most_bytes, tasks, [], False, False)
+        interface = Interface(len(self.buffers), types, self._most_bytes, tasks, [], False)
         return Source(self._module.text(), interface, [])
 
 

@@ -173,7 +173,7 @@ class _Chooser:
                     raise _Refusals(reasons) from None
                 objection = Objection(Verdict.LOSES, f"XLA is needed for {error}")
             else:
-                if is_batch and not draft.interface.is_tiled:
+                if is_batch and not draft.interface.tiles:
                     return None
                 self.decisions.append(Decision(native_kernel.name, site.line))
                 return draft

@@ -85,7 +85,8 @@ def _routine(
     values = [value for value, _ in operands]
     length = rows_per_block(group, scope.target.machine)
     axes = [axis for _, axis in operands] + [group.cuts[node].result for node in group.results]
-    tiling = Tiling(group.rows, length, axes, has_partial_results=True)
+    folded = tuple(slot for slot in range(len(operands), len(axes)) if axes[slot] is None)
+    tiling = Tiling(group.rows, length, axes, stacked=folded)
     draft = Draft.of(_module(group, operands, length, scope), compat.CANCELS_EXPONENTIALS, tiling)
 
     def blocks(*given: Array) -> list[Array]:
