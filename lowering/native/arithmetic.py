@@ -23,7 +23,7 @@ from lowering.native.program import (
 )
 from lowering.native.shapes import MOST_FOLDED
 
-_ON_INTEGERS: dict[str, Callable[..., np.ndarray]] = {
+ON_INTEGERS: dict[str, Callable[..., np.ndarray]] = {
     "add": np.add,
     "subtract": np.subtract,
     "multiply": np.multiply,
@@ -96,7 +96,7 @@ def _folded(
     if kind == "convert" and not is_mask and (dtype.kind == "f" or not is_on_floats):
         function: Any = functools.partial(np.asarray, dtype=dtype)
     else:
-        function = None if is_on_floats else _ON_INTEGERS.get(detail or kind)
+        function = None if is_on_floats else ON_INTEGERS.get(detail or kind)
     if function is None or inputs[0].size > MOST_FOLDED:
         return None
     if any(viewed(value)[0].kind not in ("constant", "iota") for value in inputs):
@@ -219,7 +219,7 @@ def reduce(
             axis_map = [along(kept.index(a)) if a in kept else Affine() for a in range(first.rank)]
             return [builder.view(first, shape, tuple(axis_map))]
         if first.dtype.kind != "f" and first.size <= MOST_FOLDED:
-            data, function = known(first), _ON_INTEGERS[kind]
+            data, function = known(first), ON_INTEGERS[kind]
             if data is not None and isinstance(function, np.ufunc):
                 return [builder.constant(function.reduce(data, tuple(axes), first.dtype))]
     types = [(shape, value.dtype) for value in operands]

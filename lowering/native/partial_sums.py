@@ -10,8 +10,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from lowering.native.arithmetic import monoid
 from lowering.native.program import Block, Op, Value, uniform
+from lowering.native.stacks import is_unfilled
 
-_LINEAR = frozenset({"add", "subtract", "negate", "view", "merge", "assemble", "copy"})
+_LINEAR = frozenset({"add", "subtract", "negate", "view", "merge", "assemble", "copy", "while"})
 
 
 def is_plain_sum(op: Op) -> bool:
@@ -32,7 +33,7 @@ def partial_values(program: Block, sums: Iterable[Op]) -> set[Value] | None:
                 partial.update(targets)
     for sources, _ in flows:
         # Any other term would be counted once for each tile.
-        is_mixed = any(x not in partial and not _is_zero(x) for x in sources)
+        is_mixed = any(x not in partial and not _adds_nothing(x) for x in sources)
         if is_mixed and not partial.isdisjoint(sources):
             return None
     needed_whole = (value for op in program.walk() for value in _needed_whole(op))
@@ -49,19 +50,25 @@ def _flows(op: Op) -> Iterator[tuple[Sequence[Value], Sequence[Value]]]:
     elif op.kind == "case":
         for place, result in enumerate(op.outputs):
             yield [branch.results[place] for branch in op.blocks], (result,)
-    elif terms := _terms(op):
-        yield op.inputs[:terms], op.outputs
+    elif places := _linear_inputs(op):
+        yield [op.inputs[place] for place in places], op.outputs
 
 
 def _needed_whole(op: Op) -> Sequence[Value]:
-    return () if op.kind == "while" else op.inputs[_terms(op) :]
+    linear = _linear_inputs(op)
+    return [value for place, value in enumerate(op.inputs) if place not in linear]
 
 
-def _terms(op: Op) -> int:
-    """In how many of its first inputs `op` is linear."""
+def _linear_inputs(op: Op) -> Sequence[int]:
+    if op.kind == "select":
+        return (1, 2)
     if op.kind == "scatter":
-        return 2 if not op.blocks or monoid(op.blocks[0]) == "add" else 0
-    return len(op.inputs) if op.kind in _LINEAR or is_plain_sum(op) else 0
+        return (0, 1) if not op.blocks or monoid(op.blocks[0]) == "add" else ()
+    return range(len(op.inputs)) if op.kind in _LINEAR or is_plain_sum(op) else ()
+
+
+def _adds_nothing(value: Value) -> bool:
+    return _is_zero(value) or is_unfilled(value)
 
 
 def _is_zero(value: Value) -> bool:

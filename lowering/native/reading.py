@@ -12,6 +12,7 @@ from lowering.native.builder import Builder
 from lowering.native.parsing import Instruction, Parser, Region
 from lowering.native.program import Block, UnsupportedError, Value, uniform
 from lowering.native.pruning import prune
+from lowering.native.stacks import leave_stacks_unfilled
 from lowering.native.translation import translate
 
 Names = dict[Hashable, Value]
@@ -31,6 +32,8 @@ def read(module: ir.Module, cancels_exponentials: bool = False) -> Block:
     main = parser.function("main")
     builder = Builder(main.types, cancels_exponentials)
     builder.block.results = _Reader(parser, builder).run(main, builder.block.parameters, {})
+    prune(builder.block)
+    leave_stacks_unfilled(builder.block)
     prune(builder.block)
     return builder.block
 
