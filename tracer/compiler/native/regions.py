@@ -19,7 +19,6 @@ from tracer.rewrites.policy import Decision, Policy
 from tracer.rewrites.rule import CPU_ONLY, Rule
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.site import Site
-from tracer.rules.ranks import earliest_ranks
 
 _SURELY_COVERED = ops.SINGLE_INSTRUCTIONS | ops.REARRANGEMENTS | ops.PICKS | ops.REDUCTIONS
 
@@ -130,7 +129,7 @@ class _Chooser:
         shared, site = shared_nodes(graph), Site(graph, scope)
         uses = Counter([*graph.outputs, *(x for node in graph.nodes for x in node.inputs)])
         nodes, is_changed = list(shared.values()), False
-        apart = set() if batch else self._side_by_side(graph, fits)
+        apart = set() if batch else self._long_loops(graph, fits)
         for inside, after in groups(graph, shared, fits, apart):
             costs = [estimator.of_node(node, graph) for node in inside]
             total = sum(costs, Cost())
@@ -144,17 +143,11 @@ class _Chooser:
             nodes += inside + after
         return remove_dead_code(graph.with_body(nodes, graph.outputs)) if is_changed else graph
 
-    def _side_by_side(self, graph: Graph, fits: Callable[[Node], bool]) -> set[Node]:
-        """Long loops that need not wait for each other. As a kernel each, they can run at once."""
+    def _long_loops(self, graph: Graph, fits: Callable[[Node], bool]) -> set[Node]:
+        """As a kernel each, they can run at once, and nothing around them ties a batch together."""
         loops = [node for node in graph.nodes if node.op in ("scan", "while") and node.pure]
         least = self._machine.least_threaded_loop
-        loops = [x for x in loops if self._estimator.of_node(x, graph).native >= least and fits(x)]
-        if len(loops) < 2:
-            return set()
-        results = {value for loop in loops for value in loop.outputs}
-        ranks = earliest_ranks(graph, lambda node: [value in results for value in node.inputs])
-        counts = Counter(ranks[loop.outputs[0]] for loop in loops if loop.outputs)
-        return {loop for loop in loops if loop.outputs and counts[ranks[loop.outputs[0]]] > 1}
+        return {x for x in loops if self._estimator.of_node(x, graph).native >= least and fits(x)}
 
     def _draft(
         self, body: Graph, cost: Cost, runs: float, site: Site, is_batch: bool
