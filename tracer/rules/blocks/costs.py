@@ -1,6 +1,7 @@
 """What a group costs under XLA, and as one kernel."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from tracer.ir import ops
 from tracer.ir.graph import Node
@@ -34,6 +35,8 @@ def is_blocked_by_xla(group: Group, machine: Machine) -> bool:
     if is_normalisation and len(group.results) > 1:
         return False
     is_fused = all(node.op in FUSED_ALONG_ROWS for node in large)
+    if not (is_normalisation or group.reads_a_product) and _shares_terms(large, terms):
+        return False
     are_rows_long = all(
         _is_along_rows(node) and not _is_short(node, machine)
         for node in large
@@ -42,6 +45,13 @@ def is_blocked_by_xla(group: Group, machine: Machine) -> bool:
     return (is_fused and group.reads_a_product) or (
         are_rows_long and (is_fused or is_normalisation)
     )
+
+
+def _shares_terms(nodes: Sequence[Node], terms: int) -> bool:
+    """Whether several read one large array that is computed, which XLA then stores."""
+    reads = Counter(value for node in nodes for value in set(node.inputs))
+    computed = (node.outputs[0] for node in nodes if node.op not in VIEWS)
+    return any(value.size >= terms and reads[value] > 1 for value in computed)
 
 
 def gain_of(group: Group, machine: Machine) -> Gain:
@@ -54,7 +64,8 @@ def gain_of(group: Group, machine: Machine) -> Gain:
     # A result that depends on a reduction takes another pass.
     in_xla += sum(x.outputs[0].size for x in group.results if reductions)
     reads = Counter(value for node in group.cuts for value in set(node.inputs))
-    stored = set()
+    computed = {node.outputs[0] for node in group.cuts if node.op not in VIEWS}
+    stored = {node.outputs[0] for node in group.results}
     for node in group.cuts:
         (result,) = node.outputs
         if node.op == "random_bits":
@@ -63,7 +74,8 @@ def gain_of(group: Group, machine: Machine) -> Gain:
         elif node.op == "rem" and result.is_inexact:
             in_xla += result.size * machine.library_element
         elif node.op in ops.REDUCTIONS and (terms := node.inputs[0]).size > result.size:
-            in_xla += terms.size * (_term_in_xla(node, machine) + 2 * (terms in stored))
+            each = _term_in_xla(node, terms in computed and terms not in stored, machine)
+            in_xla += terms.size * (each + 2 * (terms in stored))
             in_xla += machine.reduction_start * (terms.size >= machine.least_fused_elements)
             natively += terms.size * _native_term(node, machine)
         is_fused = node.op in _FUSED_INTO_SUMS | VIEWS | ops.REDUCTIONS
@@ -90,9 +102,9 @@ def _is_along_rows(reduction: Node) -> bool:
     return all(length == 1 for length in shape[max(reduction.params["axes"]) + 1 :])
 
 
-def _term_in_xla(reduction: Node, machine: Machine) -> float:
+def _term_in_xla(reduction: Node, is_fused: bool, machine: Machine) -> float:
     if not _is_short(reduction, machine):
-        return 1
+        return 2.5 if is_fused and not _is_along_rows(reduction) else 1
     if _is_along_rows(reduction):
         return machine.short_row_term if reduction.op == "reduce_sum" else 1
     return machine.short_column_term

@@ -52,6 +52,14 @@ def cut_of(node: Node, machine: Machine) -> Cut | None:
     return Cut(result.shape[axis], axis, tuple(axes))
 
 
+def column_cut_of(node: Node) -> Cut | None:
+    """Along the last axis, however short it is beside the others."""
+    axis = len(node.outputs[0].shape) - 1
+    if not _is_covered(node) or (axes := _operand_axes(node, axis)) is None:
+        return None
+    return Cut(node.outputs[0].shape[axis], axis, tuple(axes))
+
+
 def _is_covered(node: Node) -> bool:
     values = (*node.inputs, *node.outputs)
     if len(node.outputs) != 1 or not node.pure or not has_fixed_sizes(values):

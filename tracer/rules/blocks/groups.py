@@ -14,7 +14,8 @@ from lowering.native.families import Families
 from tracer.ir import ops
 from tracer.ir.graph import Graph, Node, Value
 from tracer.rewrites.machines import Machine
-from tracer.rules.blocks.cuts import VIEWS, Cut, cut_of
+from tracer.rules.blocks.columns import cut_by_columns
+from tracer.rules.blocks.cuts import VIEWS, Cut, column_cut_of, cut_of
 from tracer.rules.ranks import earliest_ranks
 
 _CHEAP = ops.SINGLE_INSTRUCTIONS | VIEWS
@@ -51,7 +52,9 @@ def groups_of(graph: Graph, machine: Machine) -> list[Group]:
 class _Grouping:
     def __init__(self, graph: Graph, machine: Machine) -> None:
         self._graph, self._machine = graph, machine
-        self._cuts = {node: cut for node in graph.nodes if (cut := cut_of(node, machine))}
+        by_columns = cut_by_columns(graph, machine)
+        cuts = {x: column_cut_of(x) if x in by_columns else cut_of(x, machine) for x in graph.nodes}
+        self._cuts = {node: cut for node, cut in cuts.items() if cut}
         self._makers = {node.outputs[0]: node for node in self._cuts}
         self._feeders = {node: list(self._feeders_of(node)) for node in graph.nodes}
         self._exposed = set(graph.outputs)  # needed as a whole
