@@ -20,7 +20,11 @@ from tests.support import (
     normal,
     reasons,
 )
+from tracer.ir.cleanup import merge_duplicates
+from tracer.ir.inlining import inline_calls
+from tracer.rewrites.machines import CPU
 from tracer.rules.blocks import kernels
+from tracer.rules.blocks.columns import cut_by_columns
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
@@ -198,3 +202,22 @@ def test_blocks_stay_within_their_buffers(monkeypatch, vector_bytes):
     types = [x, jax.ShapeDtypeStruct((tiles[0], 31), x.dtype)]
     weights, parts = call_between_guards(sources[0], [x], types)
     assert_close((weights, parts.sum(0)), fn(x), ulps=8)
+
+
+def transport(axis):
+    return lambda costs, f: jax.nn.logsumexp((f - costs) / f[0] ** 2, axis)
+
+
+@pytest.mark.parametrize("axis", [0, 1])
+def test_a_logsumexp_and_what_feeds_it_are_one_kernel(axis):
+    costs = normal(300, 333).at[:, 5].set(jnp.inf).at[7].set(jnp.inf)
+    step = assert_like_jit(transport(axis), costs, normal(333), rtol=1e-6)
+    assert fired(step, costs, normal(333)) == ["block_fusion"]
+
+
+def test_columns_are_not_cut_if_the_terms_are_returned_too():
+    def with_terms(x):
+        return jax.nn.logsumexp(2 * x, 0), jax.nn.softmax(2 * x, 0)
+
+    graph = merge_duplicates(inline_calls(tracer.capture(with_terms, normal(300, 333))))
+    assert not cut_by_columns(graph, CPU)

@@ -10,12 +10,20 @@ from jax import lax
 
 import tracer
 from lowering.native import machine_code
-from lowering.native.routines import convolution, cumulative, writing
+from lowering.native.routines import convolution, cumulative, streaming, writing
 from lowering.native.routines.convolution import convolve
 from lowering.native.routines.ordering import sorting_order
 from tests.fuzz.programs import Program, large
 from tests.native.support import assert_close, call_between_guards
-from tests.support import assert_declines, assert_like_jit, fired, normal, reasons, seeds
+from tests.support import (
+    assert_declines,
+    assert_like_jit,
+    fire_wherever_legal,
+    fired,
+    normal,
+    reasons,
+    seeds,
+)
 
 CHANNELS_LAST = ("NHWC", "HWIO", "NHWC")
 
@@ -210,3 +218,39 @@ def test_inside_a_shard_map():
 
     fn = jax.shard_map(with_dropout, mesh=mesh, in_specs=jax.P("d"), out_specs=jax.P("d"))
     assert set(fired(assert_like_jit(fn, x, rtol=1e-5), x)) >= NATIVE
+
+
+@pytest.mark.parametrize("sums_rows", [True, False])
+def test_streamed_products_stay_within_their_buffers(guarded, sums_rows, monkeypatch):
+    monkeypatch.setattr(streaming, "_ELEMENTS_WORTH_A_TASK", 64)
+    for count, shape in [(1, (37, 49)), (3, (5, 3)), (2, (16, 67))]:
+        matrix = jnp.round(normal(*shape))
+        vectors = jnp.round(normal(count, shape[not sums_rows], seed=1))
+        expected = vectors @ (matrix if sums_rows else matrix.T)
+        assert_close(streaming.times_matrix(vectors, matrix, sums_rows), expected)
+
+
+@pytest.mark.parametrize(
+    ("subscripts", "shapes"),
+    [
+        ("bk,kn->bn", [(2, 24), (24, 19)]),
+        ("nk,k->n", [(19, 24), (24,)]),
+        ("kn,kb->nb", [(24, 19), (24, 3)]),
+        ("bhd,dhe->be", [(2, 3, 7), (7, 3, 19)]),
+        ("hde,eab->hdab", [(3, 7, 19), (19, 2, 2)]),
+        ("bk,hkd->bhd", [(1, 24), (3, 24, 7)]),
+    ],
+)
+def test_a_thin_product_in_any_order_of_axes(subscripts, shapes, monkeypatch):
+    fire_wherever_legal(monkeypatch, routines=True)
+    args = [jnp.round(normal(*shape, seed=seed)) for seed, shape in enumerate(shapes)]
+    assert fired(assert_like_jit(partial(jnp.einsum, subscripts), *args), *args) == ["thin_product"]
+
+
+def test_a_matrix_times_one_vector_is_left_to_xla_unless_it_is_one_of_many():
+    def repeated(matrix, x):
+        return lax.fori_loop(0, 3, lambda _, x: matrix @ x / 32, x)
+
+    args = normal(1100, 1100), normal(1100)
+    assert fired(jnp.matmul, *args) == []
+    assert fired(assert_like_jit(repeated, *args, rtol=1e-5), *args) == ["thin_product"]

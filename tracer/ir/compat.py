@@ -50,8 +50,8 @@ SORTS_PAIRS_QUICKLY = jax.__version_info__ >= (0, 12)
 # From 0.12 XLA:CPU reduces a short axis that is not the last about as quickly as any other.
 REDUCES_SHORT_COLUMNS_QUICKLY = jax.__version_info__ >= (0, 12)
 
-# Before 0.12 XLA:CPU multiplies a vector by a transposed matrix without transposing it.
-FOLDS_TRANSPOSED_MATRICES = jax.__version_info__ < (0, 12)
+# Before 0.11 XLA:CPU multiplies a vector by a transposed matrix without transposing it.
+FOLDS_TRANSPOSED_MATRICES = jax.__version_info__ < (0, 11)
 
 # From 0.12 XLA:CPU runs the forward pass of attention without a mask in blocks, and quickly.
 BLOCKS_PLAIN_ATTENTION = jax.__version_info__ >= (0, 12)
