@@ -4,6 +4,7 @@ import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import tracer
@@ -81,3 +82,64 @@ def test_it_declines_if_the_weights_are_returned(small_blocks):
 
 def test_short_sequences_are_left_alone():
     assert "block_attention" not in fired(tracer.compile(gradients_of(by_hand)), *inputs(256))
+
+
+def masked(mask, fill=-jnp.inf, after=lambda weights: weights, bias=0.0):
+    def layer(q, k, v):
+        scores = jnp.einsum("bqhd,bkhd->bhqk", q, k) + bias
+        rows, columns = jnp.arange(q.shape[1])[:, None], jnp.arange(k.shape[1])
+        weights = jax.nn.softmax(jnp.where(mask(rows, columns, k), scores, fill))
+        return jnp.einsum("bhqk,bkhd->bqhd", after(weights), v)
+
+    return layer
+
+
+def past(rows, columns, k):
+    return columns <= rows
+
+
+def past_and_unpadded(rows, columns, k):
+    return (rows >= columns) & ((k[0, :, 0, 0] > -1) | (columns == 0))
+
+
+def skips_keys(layer, *args):
+    """Whether some block of 64 queries has only the first 64 keys."""
+    text = assert_like_jit(layer, *args, rtol=2e-5).lower(*args).as_text()
+    assert "stablehlo.while" in text
+    return "64x64xf32" in text
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        by_hand,
+        in_flax,
+        with_grouped_heads,
+        masked(lambda rows, columns, k: ~(columns > rows), -1e9),
+        masked(lambda rows, columns, k: (columns < rows + 1) & (rows - columns < 40)),
+        masked(past_and_unpadded),
+    ],
+)
+def test_a_causal_mask_saves_the_future(layer, small_blocks):
+    assert skips_keys(gradients_of(layer), *inputs(256))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        masked(lambda rows, columns, k: columns <= rows + 1),
+        masked(lambda rows, columns, k: columns >= rows),
+        masked(lambda rows, columns, k: (columns <= rows) | (columns == 200)),
+        masked(past, fill=-3.0),
+        masked(past, after=lambda weights: weights + 0.01),
+        masked(past_and_unpadded, fill=-1e9),
+    ],
+)
+def test_a_future_that_may_count_is_computed(layer, small_blocks):
+    assert not skips_keys(layer, *inputs(256))
+
+
+@pytest.mark.parametrize("fill", [-1e4, -1e9, np.finfo(np.float32).min])
+def test_scores_as_low_as_the_fill_still_share_with_the_future(fill, small_blocks):
+    bias = jnp.zeros((256, 1)).at[3].set(np.finfo(np.float32).min if fill < -1e9 else 2 * fill)
+    assert skips_keys(masked(past, fill, bias=bias), *inputs(256))

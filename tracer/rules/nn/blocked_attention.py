@@ -1,5 +1,6 @@
 """Attention in a loop over blocks of queries, so that no array has all the scores."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -22,19 +23,23 @@ from tracer.rewrites.rule import CPU_ONLY, graph_rule
 from tracer.rewrites.site import Site
 from tracer.rules.blocks.costs import FUSED_ALONG_ROWS
 from tracer.rules.nn.attention import LIGHT, Attention, attentions
+from tracer.rules.nn.causality import Causal, causality_of
 from tracer.rules.parts import bind_block, counts_places
 from tracer.rules.ranks import earliest_ranks
 
 _REDONE = LIGHT | {"dot_general", "slice", "gather", "pad"}
 _ON_BITS = frozenset({"shift_right_logical", "bitcast_convert_type"})  # as `random.uniform` has
+_MOST_SPANS = 4  # each is compiled apart, and one more would save under a twentieth
 
 Lengths = Mapping[int, int]  # of a block, by label
+_State = tuple[list[Array], Array | None]  # the totals, and whether skipping keys has been sound
 
 
 class _Blocked(NamedTuple):
     attention: Attention
     lengths: Lengths
     passes: Sequence[Sequence[Node]]  # the results of each loop
+    causal: Causal | None
 
 
 def _blocked(site: Site) -> Iterator[_Blocked]:
@@ -50,7 +55,8 @@ def _blocked(site: Site) -> Iterator[_Blocked]:
         for node in attention.results:
             passes[ranks[node.outputs[0]]].append(node)
         site.visit(attention.scores)
-        yield _Blocked(attention, lengths, list(passes.values()))
+        causal = causality_of(attention, site) if attention.queries in lengths else None
+        yield _Blocked(attention, lengths, list(passes.values()), causal)
 
 
 def _lengths(attention: Attention, machine: Machine) -> Lengths:
@@ -90,34 +96,70 @@ def _costs(found: _Blocked, node: Node, machine: Machine) -> Iterator[Estimate]:
 def block_attention(found: _Blocked, rewriter: Rewriter) -> None:
     """A query needs only its own scores, and the keys' gradients are sums over the queries.
 
-    The backward pass computes its block of scores again, in place of keeping them all.
+    The backward pass computes its block of scores again, in place of keeping them all. Most
+    of the scores that a causal mask would drop are never computed.
     """
     for nodes in found.passes:
         build = partial(_in_blocks, found, nodes, rewriter.site.producers)
         rewriter.replace([node.outputs[0] for node in nodes], found.attention.scores, build)
 
 
+class _Span(NamedTuple):
+    """The queries that one loop takes, and the lengths of its blocks."""
+
+    queries: range
+    lengths: Lengths
+
+
+def _spans(found: _Blocked, causal: Causal | None) -> list[_Span]:
+    """Under a causal mask, the early queries have loops of their own, over fewer keys."""
+    attention, lengths = found.attention, found.lengths
+    queries = attention.shape[attention.queries]
+    blocks, left = divmod(queries, length := lengths.get(attention.queries, queries))
+    count = min(blocks, _MOST_SPANS) if causal else 1
+    ends = [length * (blocks * number // count) for number in range(count + 1)]
+    spans = []
+    for first, end in itertools.pairwise(ends):
+        keys = causal.keys_seen(attention, end) if causal else math.inf
+        fewer = {attention.keys: int(keys)} if keys < attention.shape[attention.keys] else {}
+        spans.append(_Span(range(first, end), {**lengths, **fewer}))
+    if left:
+        spans.append(_Span(range(ends[-1], queries), {**lengths, attention.queries: left}))
+    return spans
+
+
+def _corners(attention: Attention, span: _Span) -> dict[int, np.ndarray]:
+    """Where each block of a loop starts, by label."""
+    extents = {label: range(attention.shape[label]) for label in span.lengths}
+    extents.pop(attention.keys, None)
+    extents |= {attention.queries: span.queries} if attention.queries in extents else {}
+    starts = [extent[:: span.lengths[label]] for label, extent in extents.items()]
+    grid = np.meshgrid(*starts, indexing="ij")
+    return {label: row.ravel().astype(np.int32) for label, row in zip(extents, grid, strict=True)}
+
+
 def _in_blocks(
     found: _Blocked, nodes: Sequence[Node], producers: Mapping[Value, Node], arrays: Arrays
 ) -> list[Array]:
-    attention, shape = found.attention, found.attention.shape
+    attention, causal = found.attention, found.causal
 
-    def looped(totals: list[Array], lengths: Lengths, first_query: int) -> list[Array]:
-        firsts = {label: first_query * (label == attention.queries) for label in lengths}
-        counts = [(shape[label] - firsts[label]) // length for label, length in lengths.items()]
-        grid = np.indices(counts, np.int32).reshape(len(counts), -1)
-        corners = {x: firsts[x] + row * lengths[x] for x, row in zip(lengths, grid, strict=True)}
+    def looped(spans: Sequence[_Span]) -> _State:
+        state: _State = [_accumulator(node.outputs[0]) for node in nodes], None
+        if causal and math.isfinite(causal.floor) and len(spans) > 1:
+            state = state[0], jnp.array(True)
+        for span in spans:
+            state = lax.scan(partial(step, span.lengths), state, _corners(attention, span))[0]
+        return state
 
-        def step(totals: list[Array], starts: Mapping[int, Any]) -> tuple[list[Array], None]:
-            block = _Block(attention, lengths, starts, producers, arrays)
-            return list(map(block.added_to, totals, nodes)), None
+    def step(lengths: Lengths, state: _State, starts: Mapping[int, Any]) -> tuple[_State, None]:
+        block, (totals, is_sound) = _Block(attention, lengths, starts, producers, arrays), state
+        if causal and is_sound is not None and attention.keys in lengths:
+            is_sound &= block.stays_above(causal.peak, causal.floor)
+        return (list(map(block.added_to, totals, nodes)), is_sound), None
 
-        return lax.scan(step, totals, corners)[0]
-
-    totals = looped([_accumulator(node.outputs[0]) for node in nodes], found.lengths, 0)
-    queries = shape[attention.queries]
-    if left := queries % found.lengths.get(attention.queries, queries):
-        totals = looped(totals, {**found.lengths, attention.queries: left}, queries - left)
+    totals, is_sound = looped(_spans(found, causal))
+    if is_sound is not None:
+        totals = lax.cond(is_sound, lambda x: x, lambda _: looped(_spans(found, None))[0], totals)
     return [total.astype(node.outputs[0].dtype) for total, node in zip(totals, nodes, strict=True)]
 
 
@@ -151,6 +193,13 @@ class _Block:
             block += self._sliced(total, step.result)
         corner = self._corner(step.result)
         return lax.dynamic_update_slice(total, block, corner, allow_negative_indices=False)
+
+    def stays_above(self, node: Node, floor: float) -> Array:
+        """Whether every element of that statistic does, by more than its rounding."""
+        (result,) = node.outputs
+        with np.errstate(over="ignore"):
+            bound = np.nextafter(*np.array([floor, 0], result.dtype))
+        return (self._part(result, self._attention.steps[node].result) > bound).all()
 
     def _part(self, value: Value, window: Window) -> Array:
         wanted = _key(value, window)
