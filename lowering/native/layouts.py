@@ -20,6 +20,7 @@ Order = tuple[int, ...]
 
 _FEWEST_LANES = 8
 _REREADS_WORTH_PACKING = 8
+_LEAST_TURNED = 1 << 12
 _MOST_REARRANGED = 1 << 16
 """A larger array is only read or updated in parts, which would not repay moving it all."""
 
@@ -97,8 +98,30 @@ class Layouts:
             if op.kind == "merge" and not self._can_merge(op):
                 op.inputs = [copy_of(op.inputs[0], ops)]
                 self._fixed[op.inputs[0]] = tuple(range(op.inputs[0].rank))
+            elif op.is_elementwise and op.outputs[0].size >= _LEAST_TURNED:
+                op.inputs = [self._turned(value, op, ops) for value in op.inputs]
             ops.append(op)
         block.ops = ops
+
+    def _turned(self, value: Value, reader: Op, ops: list[Op]) -> Value:
+        """A copy of a transposed operand, if no order of loops could run along all the operands."""
+        order = self.order(reader.outputs[0])
+        across = self._quickest_axis(value)
+        others = [self._quickest_axis(x) for x in reader.inputs if x is not value]
+        if value.kind != "view" or across in (None, order[-1]) or order[-1] not in others:
+            return value
+        turned = copy_of(value, ops)
+        self._fixed[turned] = order
+        return turned
+
+    def _quickest_axis(self, value: Value) -> int | None:
+        """The one that runs along memory, if it is long and `value` shows a whole array once."""
+        source, axis_map = viewed(value)
+        axis = self.order(source)[-1] if source.rank > 1 else None
+        if axis is None or source.size != value.size or source.shape[axis] < 2 * _FEWEST_LANES:
+            return None
+        terms = axis_map[axis].terms
+        return terms[0][0] if len(terms) == 1 and terms[0][1] == 1 else None
 
     def _pack_factors(self, program: Block) -> None:
         """Transposes a factor of a product if the lanes would read across it again and again."""

@@ -10,8 +10,8 @@ elementwise    Every kind that is not listed here. The inputs have the result's 
 `merge`        A reshape that joins neighbouring axes. `detail` has the axes that each one joins.
 `take`         A view that is moved, element by element, by the inputs after the first.
 `scatter`      Writes the second input into the first where the third is true. See `Placement`.
-`assemble`     Writes each input in turn where its map in `detail` says: a join or a padding. What no
-               input covers is never read.
+`assemble`     Writes each input in turn where its map in `detail` says: a join or a padding.
+               What no input covers is never read.
 `reduce`       Folds the axes in `detail` of the first half of the inputs, from the second half.
 `copy`         The input, in a buffer of its own.
 `while`        Runs its second block while its first gives true. The two share parameters.

@@ -11,7 +11,7 @@ import tracer
 from lowering.native import compiling
 from lowering.native.kernel import write_kernel
 from lowering.native.reading import read
-from tests.native.support import assert_close, call_between_guards, natively
+from tests.native.support import assert_close, assert_like_xla, call_between_guards, natively
 from tests.support import (
     assert_declines,
     assert_like_jit,
@@ -221,3 +221,13 @@ def test_columns_are_not_cut_if_the_terms_are_returned_too():
 
     graph = merge_duplicates(inline_calls(tracer.capture(with_terms, normal(300, 333))))
     assert not cut_by_columns(graph, CPU)
+
+
+@pytest.mark.parametrize("shape", [(17, 70, 67), (16, 64, 130)])
+def test_an_array_that_meets_a_transposed_one(shape):
+    def asymmetry(a, b):
+        return jnp.abs(a - b.mT).max(-1)
+
+    args = normal(*shape), normal(*shape, seed=1).mT
+    assert fired(assert_like_jit(asymmetry, *args), *args) == ["block_fusion"]
+    assert_like_xla(asymmetry, *args)

@@ -245,7 +245,9 @@ def test_a_thin_product_in_any_order_of_axes(subscripts, shapes, monkeypatch):
     fire_wherever_legal(monkeypatch, routines=True)
     args = [jnp.round(normal(*shape, seed=seed)) for seed, shape in enumerate(shapes)]
     product, others = partial(jnp.einsum, subscripts), ["unroll_short_product"]
-    assert fired(assert_like_jit(product, *args, disable_rewrites=others), *args) == ["thin_product"]
+    assert fired(assert_like_jit(product, *args, disable_rewrites=others), *args) == [
+        "thin_product"
+    ]
 
 
 def test_a_matrix_times_one_vector_is_left_to_xla_unless_it_is_one_of_many():

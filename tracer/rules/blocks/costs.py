@@ -32,6 +32,8 @@ def is_blocked_by_xla(group: Group, machine: Machine) -> bool:
     is_normalisation = any(node.outputs[0].size >= terms for node in group.results)
     if any(node.op in ("random_bits", "rem") for node in large):
         return False
+    if any(_meets_a_transposed_array(node, group) for node in large):
+        return False
     if is_normalisation and len(group.results) > 1:
         return False
     is_fused = all(node.op in FUSED_ALONG_ROWS for node in large)
@@ -71,6 +73,9 @@ def gain_of(group: Group, machine: Machine) -> Gain:
         if node.op == "random_bits":
             in_xla += result.size * machine.random_element
             natively += result.size * machine.native_random_element
+        elif _meets_a_transposed_array(node, group):
+            in_xla += result.size * 4
+            natively += result.size
         elif node.op == "rem" and result.is_inexact:
             in_xla += result.size * machine.library_element
         elif node.op in ops.REDUCTIONS and (terms := node.inputs[0]).size > result.size:
@@ -84,6 +89,21 @@ def gain_of(group: Group, machine: Machine) -> Gain:
         if not is_fused or is_shared or follows_stored:
             stored.add(result)
     return Gain(Work(elements=in_xla), Work(elements=natively))
+
+
+def _meets_a_transposed_array(node: Node, group: Group) -> bool:
+    """Whether one operand runs along memory and another across it."""
+    large = [value for value in node.inputs if value.size == node.outputs[0].size]
+    if node.op not in ops.ELEMENTWISE or len(set(large)) < 2:
+        return False
+    turned = {x.outputs[0] for x in group.cuts if x.op == "transpose" and _moves_last_axis(x)}
+    return 0 < len(turned.intersection(large)) < len(set(large))
+
+
+def _moves_last_axis(transposition: Node) -> bool:
+    (source,), (result,) = transposition.inputs, transposition.outputs
+    is_moved = transposition.params["permutation"][-1] != len(source.shape) - 1
+    return is_moved and min(source.shape[-1], result.shape[-1]) >= 16
 
 
 def _arithmetic(node: Node, machine: Machine) -> float:
