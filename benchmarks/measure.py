@@ -8,6 +8,7 @@ import gc
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from statistics import median
 from typing import Any
 
@@ -71,13 +72,20 @@ def compile_sides(name: str, sides: Sequence[Side], job: Job) -> None:
     use_cache(job.cache)
 
 
-def time_sides(sides: Sequence[Side], seconds: float, error: float, **findings: Any) -> Result:
-    calls = [side.caller() for side in sides]
-    runs: list[list[float]] = [[] for _ in sides]
+def time_sides(
+    sides: Sequence[Side],
+    seconds: float,
+    error: float,
+    peers: Sequence[Callable[[], list[float]]] = (),
+    **findings: Any,
+) -> Result:
+    """Each of `peers` times a turn of its own. Their figures follow those of the sides."""
+    players = [*(partial(_take_turn, side.caller()) for side in sides), *peers]
+    runs: list[list[float]] = [[] for _ in players]
     deadline, turns = time.perf_counter() + seconds, 0
     while turns < _MIN_TURNS or time.perf_counter() < deadline:
-        for call, taken in zip(calls, runs, strict=True):
-            taken += _take_turn(call)
+        for take_turn, taken in zip(players, runs, strict=True):
+            taken += take_turn()
         turns += 1
     return Result(
         call_seconds=[median(taken) for taken in runs],

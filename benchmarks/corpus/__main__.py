@@ -16,6 +16,7 @@ from rich.table import Table
 from benchmarks import command
 from benchmarks.allocators import DESCRIPTIONS
 from benchmarks.corpus import programs
+from benchmarks.corpus.pytorch_peer import has_torch
 from benchmarks.job import Job
 from benchmarks.runner import Row, run
 
@@ -23,6 +24,9 @@ flags.adopt_module_key_flags(command)
 flags.set_default(command.COLD_STARTS, 1)  # these programs take seconds to compile
 PROGRAMS = flags.DEFINE_string(
     "programs", programs.__name__, "A package whose modules each have a `build()`."
+)
+PYTORCH = flags.DEFINE_string(
+    "pytorch", None, "A Python that has torch. Two programs are then timed in eager PyTorch too."
 )
 
 SUITE = "benchmarks.corpus.suite"  # only the workers import it
@@ -33,7 +37,9 @@ def main(argv: Sequence[str]) -> int:
     console = command.start(argv)
     names = command.chosen_names(_modules_of(PROGRAMS.value))
     allocators = command.chosen_allocators(console)
-    settings = {"programs": PROGRAMS.value}
+    if PYTORCH.value is not None and not has_torch(PYTORCH.value):
+        raise app.UsageError(f"--pytorch names no Python that has torch: {PYTORCH.value!r}")
+    settings = {"programs": PROGRAMS.value, "pytorch": PYTORCH.value}
     job = Job(SUITE, command.SECONDS.value, command.COLD_STARTS.value, settings)
     # A process for each, since a program may change JAX's settings.
     rows = run(job, [[name] for name in names], allocators)
@@ -71,9 +77,14 @@ def _averages(ratios: Sequence[float]) -> dict[str, float]:
     return {"geometric_mean": geometric_mean(ratios), "median": median(ratios)}
 
 
+def _peer_cell(seconds: Sequence[float]) -> str:
+    return f"{1e3 * seconds[2]:.2f}" if len(seconds) > 2 else ""
+
+
 def _table(rows: Mapping[str, Row], allocators: Sequence[str]) -> Table:
     table = Table("program", box=box.MARKDOWN)
-    for title in (*command.timing_titles(allocators), *COLUMNS):
+    peers = [f"PyTorch ms ({each})" for each in allocators if PYTORCH.value]
+    for title in (*command.timing_titles(allocators), *peers, *COLUMNS):
         table.add_column(title, justify="right")
     table.add_column("rules that fired")
     for name, row in rows.items():
@@ -84,6 +95,7 @@ def _table(rows: Mapping[str, Row], allocators: Sequence[str]) -> Table:
         table.add_row(
             name,
             *command.timing_cells(row),
+            *(_peer_cell(each.call_seconds) for each in row.results.values() if peers),
             *(f"{seconds:.2f}" for seconds in result.cold_start_seconds),
             f"{result.cold_start:.2f}",
             f"{row.error:.0e}",

@@ -8,6 +8,7 @@ import jax
 import tracer
 from benchmarks.case import Case
 from benchmarks.corpus.agreement import compare
+from benchmarks.corpus.pytorch_peer import turns_of
 from benchmarks.job import Job, Result
 from benchmarks.measure import Side, compile_sides, time_sides
 
@@ -22,7 +23,8 @@ def measure_program(name: str, job: Job) -> Result:
     rules = dict(Counter(each.rule for each in fired))
     compile_sides(name, sides, job)
     agreement = compare(base.executable, case.args, ours.executable(*case.args))
-    return time_sides(sides, job.seconds, rules=rules, **agreement._asdict())
+    with turns_of(name, job.settings["pytorch"]) as peers:
+        return time_sides(sides, job.seconds, peers=peers, rules=rules, **agreement._asdict())
 
 
 def _build(module: str) -> Case:

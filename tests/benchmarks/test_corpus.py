@@ -46,6 +46,7 @@ def test_a_program_that_fails_or_disagrees_is_named_and_there_is_no_mean():
     ("flag", "message"),
     [
         ("--allocators=jemalloc", "one or both of default,kept"),
+        ("--pytorch=no/such/python", "no Python that has torch"),
         ("--json=no/such/folder.json", "no file that can be written"),
     ],
 )
