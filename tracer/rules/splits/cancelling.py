@@ -5,7 +5,7 @@ import math
 
 from jax import Array
 
-from tracer.ir.graph import Node, Value
+from tracer.ir.graph import Node, Value, has_fixed_sizes
 from tracer.ir.ops import (
     CUTS,
     JOINS,
@@ -39,6 +39,8 @@ def _undone(site: Site) -> list[Piece] | None:
     if node.op in JOINS:
         piece = joined(node, [_piece(value, site) for value in node.inputs])
         return piece and [piece]
+    if node.op == "split" and len(node.outputs) == 1:
+        return [_all_of(node.inputs[0])] if has_fixed_sizes(node.inputs) else None
     join = site.producer(node.inputs[0])
     if join is None or join.op not in JOINS or not (cuts := pieces_of(node)):
         return None
@@ -51,7 +53,11 @@ def _undone(site: Site) -> list[Piece] | None:
     found = [site.memo[join].get((cut.start, cut.stop)) for cut in cuts]
     if None in found:
         return None
-    return [Piece(value, 1, value.size, 0, value.size) for value in found]
+    return [_all_of(value) for value in found]
+
+
+def _all_of(value: Value) -> Piece:
+    return Piece(value, 1, value.size, 0, value.size)
 
 
 @node_rule(JOINS | CUTS, _undone, exact=True)

@@ -25,6 +25,8 @@ class Piece(NamedTuple):
     def cut_from(self, whole: Array, shape: Sequence[int]) -> Array:
         if self.start == self.stop:  # XLA 0.10 aborts on an empty slice of a concatenation
             return lax.full_like(whole, 0, shape=shape)
+        if self.stop - self.start == self.width:
+            return whole.reshape(shape)
         flat = whole.reshape(self.rows, self.width)
         return lax.slice_in_dim(flat, self.start, self.stop, axis=1).reshape(shape)
 
