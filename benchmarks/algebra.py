@@ -1,5 +1,7 @@
 """Linear algebra and selection, written in the way that reads best."""
 
+from collections.abc import Callable
+
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -93,3 +95,45 @@ def sort_slice(data: Data) -> Case:
 @program(speed=20)
 def argsort_slice(data: Data) -> Case:
     return function_case(lambda x: jnp.argsort(x)[:, :10], data.normal(256, 2000))
+
+
+def _gaussian_process(data: Data, log_density: Callable[[Array, Array], Array]) -> Case:
+    def loss(scales: Array, x: Array, y: Array) -> Array:
+        kernel = scales[0] * jnp.exp(-scales[1] * (x[:, None] - x) ** 2)
+        return -log_density(kernel + scales[2] * jnp.eye(len(x)), y)
+
+    return function_case(data.grad(loss), jnp.ones(3), data.normal(_SIDE), data.normal(_SIDE))
+
+
+@program(speed=1.5)
+def gp_likelihood_grad(data: Data) -> Case:
+    def log_density(covariance: Array, y: Array) -> Array:
+        factor = jnp.linalg.cholesky(covariance)
+        weights = jax.scipy.linalg.cho_solve((factor, True), y)
+        return -y @ weights / 2 - jnp.log(jnp.diag(factor)).sum()
+
+    return _gaussian_process(data, log_density)
+
+
+@program(speed=1.5)
+def normal_logpdf_grad(data: Data) -> Case:
+    def log_density(covariance: Array, y: Array) -> Array:
+        return jax.scipy.stats.multivariate_normal.logpdf(y, jnp.zeros_like(y), covariance)
+
+    return _gaussian_process(data, log_density)
+
+
+@program(speed=1.5)
+def hessian_diagonal(data: Data) -> Case:
+    def curvatures(x: Array, weights: Array) -> Array:
+        return jnp.diag(jax.hessian(lambda x: jnp.tanh(weights @ x).sum())(x))
+
+    return function_case(curvatures, data.normal(512), data.normal(512, 512, scale=0.04))
+
+
+@program(speed=20)
+def jacobian_entry(data: Data) -> Case:
+    def entry(x: Array, weights: Array) -> Array:
+        return jax.jacfwd(lambda x: jnp.tanh(weights @ jnp.tanh(weights @ x)))(x)[3, 5]
+
+    return function_case(entry, data.normal(512), data.normal(512, 512, scale=0.04))

@@ -85,3 +85,40 @@ def kron_times_vector(data: Data) -> Case:
 def solve_diagonal(data: Data) -> Case:
     args = 1 + data.normal(800) ** 2, data.normal(800, 8)
     return function_case(lambda d, b: jnp.linalg.solve(jnp.diag(d), b), *args)
+
+
+def _search(data: Data, method: str, length: int, queries: int) -> Case:
+    args = jnp.sort(data.normal(length)), data.normal(queries)
+    return function_case(lambda table, x: jnp.searchsorted(table, x, method=method), *args)
+
+
+@program(speed=4)
+def searchsorted(data: Data) -> Case:
+    return _search(data, "scan", 1000, 1_000_000)
+
+
+@program(speed=8)
+def searchsorted_by_sort(data: Data) -> Case:
+    return _search(data, "sort", 1000, 100_000)
+
+
+@program(speed=20)
+def searchsorted_by_comparing(data: Data) -> Case:
+    return _search(data, "compare_all", 100, 100_000)
+
+
+@program(speed=4)
+def interpolate(data: Data) -> Case:
+    args = data.normal(1_000_000), jnp.sort(data.normal(1000)), data.normal(1000)
+    return function_case(lambda x, knots, values: jnp.interp(x, knots, values), *args)
+
+
+@program(speed=3)
+def histogram(data: Data) -> Case:
+    return function_case(lambda x: jnp.histogram(x, 100), data.normal(1_000_000))
+
+
+@program(speed=3)
+def histogram_2d(data: Data) -> Case:
+    args = data.normal(1_000_000), data.normal(1_000_000)
+    return function_case(lambda x, y: jnp.histogram2d(x, y, 50), *args)

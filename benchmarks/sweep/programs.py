@@ -421,3 +421,27 @@ def thin_product(pick: Pick, n: int) -> Program:
         Program(partial(jnp.einsum, "qhd,khd->hqk"), [(rows, 4, width), (n, 4, width)]),
         Program(partial(jnp.einsum, "hqk,khd->qhd"), [(4, rows, n), (n, 4, width)]),
     )
+
+
+@for_rule
+def cholesky_gradient(pick: Pick, n: int) -> Program:
+    side, batch, samples = round(n**0.5) + 1, pick((), (), (16,)), pick(1, 8)
+
+    def log_density(a: Array, y: Array) -> Array:
+        covariance = a + side * jnp.eye(side)
+        return jax.scipy.stats.multivariate_normal.logpdf(y, jnp.zeros(side), covariance).sum()
+
+    return Program(jax.grad(log_density), [(*batch, side, side), (samples, *batch, side)])
+
+
+@for_rule
+def binary_search(pick: Pick, n: int) -> Program:
+    method, length = pick(("scan", 2), ("scan", 1000), ("scan", 16 * n), ("scan_unrolled", 16))
+    search = partial(jnp.searchsorted, side=pick("left", "right"), method=method)
+    return Program(search, [(length,), (n,)])
+
+
+@for_rule
+def count_comparisons(pick: Pick, n: int) -> Program:
+    search = partial(jnp.searchsorted, side=pick("left", "right"), method="compare_all")
+    return Program(search, [(pick(4, 20, 100),), (n,)])

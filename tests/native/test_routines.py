@@ -10,9 +10,10 @@ from jax import lax
 
 import tracer
 from lowering.native import machine_code
-from lowering.native.routines import convolution, cumulative, writing
+from lowering.native.routines import convolution, cumulative, triangles, writing
 from lowering.native.routines.convolution import convolve
 from lowering.native.routines.ordering import sorting_order
+from lowering.native.routines.searching import bisect
 from tests.fuzz.programs import Program, large
 from tests.native.support import assert_close, call_between_guards
 from tests.support import assert_declines, assert_like_jit, fired, normal, reasons, seeds
@@ -60,6 +61,21 @@ def test_orders_stay_within_their_buffers(guarded, shape):
 def test_running_totals_stay_within_their_buffers(guarded, shape):
     x = jnp.round(normal(*shape))
     assert_close(cumulative.accumulate(x, "cumsum", 1, True), lax.cumsum(x, 1, reverse=True))
+
+
+@pytest.mark.parametrize(("rows", "queries"), [(1, 3), (3, 50)])
+def test_searches_stay_within_their_buffers(guarded, rows, queries):
+    tables = np.arange(7 * rows, dtype=np.int32).reshape(rows, 7)
+    wanted = np.random.default_rng(0).integers(-1, 7 * rows + 1, (rows, queries), np.int32)
+    expected = np.stack([*map(np.searchsorted, tables, wanted)])
+    np.testing.assert_array_equal(bisect(jnp.asarray(tables), wanted, 3, "le"), expected)
+
+
+def test_triangular_solves_stay_within_their_buffers(guarded):
+    factor, cotangent = jnp.tril(normal(2, 53, 53)) / 53 + jnp.eye(53), normal(2, 53, 53, seed=1)
+    inverse = np.linalg.inv(factor)
+    expected = inverse.mT @ (jnp.tril(factor.mT @ cotangent) / (1 + jnp.eye(53))) @ inverse
+    assert_close(triangles.pull_back(factor, cotangent, multiplies=True), expected, ulps=16)
 
 
 def layer_and_gradients(layer, x, kernel):

@@ -146,3 +146,12 @@ def test_weak_types_survive():
         return jnp.stack([p * 2 for p in parts(jnp.broadcast_to(s, (2, 8)))][::-1])
 
     assert "hoist_over_split" in fired(assert_like_jit(fn, 1.5), 1.5)
+
+
+@pytest.mark.parametrize("derivative", [jax.jacfwd, jax.jacrev])
+def test_a_split_into_one_piece_does_not_hide_a_jacobians_products(derivative):
+    def entry(x, weights):
+        return derivative(lambda x: jnp.tanh(weights @ jnp.tanh(weights @ x)))(x)[3, 5]
+
+    args = normal(256), normal(256, 256) / 16
+    assert "slice_first" in fired(assert_like_jit(entry, *args, rtol=1e-4), *args)

@@ -85,6 +85,16 @@ class Machine:
     least_sorted_elements: int = 2048
     most_radix_words: int = 4  # of 32 bits, in all the keys; each takes a sort of its own
 
+    # Searching.
+    least_queries: int = 4096
+    least_unrolled_probes: int = 5
+    most_table_per_query: float = 16  # elements, each of which is first made into a key
+    least_counted_queries: int = 1024  # for each table
+    least_comparisons: int = 2**15
+
+    # The gradient of a Cholesky factor. With fewer rows, padding to whole panels costs too much.
+    least_cholesky_side: int = 128
+
     # Short axes.
     longest_unrolled_axis: int = 8
     least_unrolled_terms: int = 2**15

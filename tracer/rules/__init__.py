@@ -18,6 +18,7 @@ from tracer.rules.cpu.routines import direct_convolution, radix_sort, running_to
 from tracer.rules.cpu.short_axes import unroll_short_product, unroll_short_sum
 from tracer.rules.cpu.thin_products import thin_product
 from tracer.rules.linalg.batches import shared_operand, sum_over_examples
+from tracer.rules.linalg.cholesky import cholesky_gradient
 from tracer.rules.linalg.diagonals import diagonal_matrix
 from tracer.rules.linalg.gathers import gather_first, sampled_product
 from tracer.rules.linalg.kronecker import kronecker_product, kronecker_solve
@@ -32,6 +33,8 @@ from tracer.rules.nn.chunked_head import chunk_head
 from tracer.rules.nn.cross_entropy import pick_class, sum_of_scatter
 from tracer.rules.nn.normalisation import softmax_gradient, variance_gradient
 from tracer.rules.nn.one_hot import one_hot_product
+from tracer.rules.searches.bisecting import binary_search
+from tracer.rules.searches.counting import count_comparisons
 from tracer.rules.sorting import top_of_sort
 from tracer.rules.sparse.optimisers import sparse_optimiser
 from tracer.rules.sparse.updates import sparse_update
@@ -63,7 +66,10 @@ REWRITES = (
     solve_for_inverse,
     kronecker_solve,
     diagonal_matrix,
+    cholesky_gradient,
     top_of_sort,
+    binary_search,
+    count_comparisons,
     hoist_from_scan,
     sink_from_scan,
     softmax_gradient,

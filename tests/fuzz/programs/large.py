@@ -1,4 +1,4 @@
-"""What routines and blocks take: convolutions, sorts, running totals, reductions and attention."""
+"""What routines and blocks take: convolutions, sorts, searches, solves, reductions and so on."""
 
 import jax
 import jax.numpy as jnp
@@ -146,3 +146,54 @@ def thin_products(p):
     large, small = ("".join(p.random.permutation(list(axes))) for axes in ("bhkd", "bhqd"))
     cache, rows = (p.array([lengths[axis] for axis in axes]) for axes in (large, small))
     return p.somewhere(lambda rows: jnp.einsum(f"{large},{small}->bhqk", cache, rows), rows)
+
+
+def _search(p, methods):
+    floats = (-2.5, -1e-40, -0.0, 0.0, 1e-40, 1, 1, 3e38, np.nan, -np.nan, np.inf, -np.inf)
+    kinds = [(np.float32, floats)] * 3 + [(np.int32, (-(2**31), -1, 0, 7, 2**31 - 1))]
+    kinds += [(np.uint32, (0, 9, 2**31, 2**32 - 1)), (np.int8, (-128, 0, 5)), (np.uint8, (0, 255))]
+    kind, side, method = p.pick(*kinds), p.pick("left", "right"), p.pick(*methods)
+    table, queries = [p.pick(1, 2, 7, 16, 17, 33, 70)], [p.pick(n, 70) for n in p.shape(0, 1, 1, 2)]
+    is_sorted = p.chance(0.5)
+
+    def search(table, queries):
+        return jnp.searchsorted(
+            jnp.sort(table) if is_sorted else table, queries, side, method=method
+        )
+
+    for _ in range(p.pick(0, 0, 1, 2)):
+        count, axes = p.pick(1, 2, 3), [p.pick(0, len(shape)) for shape in (table, queries)]
+        axes = p.pick(axes, axes, [axes[0], None], [None, axes[1]])
+        for shape, axis in zip((table, queries), axes, strict=True):
+            if axis is not None:
+                shape.insert(axis, count)
+        search = jax.vmap(search, tuple(axes))
+    table, queries = p.array(table, *kind), p.array(queries, *kind)
+    return p.somewhere(lambda queries: search(table, queries), queries)
+
+
+def bisections(p):
+    return _search(p, ["scan", "scan", "scan_unrolled"])
+
+
+def counted_searches(p):
+    return _search(p, ["compare_all"])
+
+
+def cholesky_gradients(p):
+    p.is_spoilt = False  # where LAPACK puts a NaN depends on its build
+    batch, length = p.pick((), (), (2,), (2, 3)), p.pick(2, 7, 8, 24, 47, 49, 100)
+    x, y = p.array((*batch, length, length)), p.array((*batch, length, p.pick(1, 3)))
+    matrix = x / length + p.pick(3, 3, 3, 3, -3) * jnp.eye(length, dtype=x.dtype)
+    lower, scale = p.chance(0.5), p.pick(1, -0.5, 100)
+
+    def by_solves(matrix):
+        factor = jax.scipy.linalg.cholesky(matrix, lower)
+        squares = (y * jax.scipy.linalg.cho_solve((factor, lower), y)).sum()
+        return squares / 2 + jnp.log(jnp.diagonal(factor, 0, -2, -1)).sum()
+
+    def by_density(matrix):
+        return jax.scipy.stats.multivariate_normal.logpdf(y[..., 0], x[..., 0], matrix).sum()
+
+    loss = p.pick(by_solves, by_density, lambda matrix: (jnp.linalg.cholesky(matrix) * x).sum())
+    return p.somewhere(jax.grad(lambda matrix: scale * loss(matrix)), matrix)

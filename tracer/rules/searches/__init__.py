@@ -1,0 +1,1 @@
+"""Faster forms of `jnp.searchsorted`, which histograms and interpolation call too."""
