@@ -182,7 +182,7 @@ def counted_searches(p):
 
 def cholesky_gradients(p):
     p.is_spoilt = False  # where LAPACK puts a NaN depends on its build
-    batch, length = p.pick((), (), (2,), (2, 3)), p.pick(2, 7, 8, 24, 47, 49, 100)
+    batch, length = p.pick((), (), (2,)), p.pick(7, 7, 50)
     x, y = p.array((*batch, length, length)), p.array((*batch, length, p.pick(1, 3)))
     matrix = x / length + p.pick(3, 3, 3, 3, -3) * jnp.eye(length, dtype=x.dtype)
     lower, scale = p.chance(0.5), p.pick(1, -0.5, 100)

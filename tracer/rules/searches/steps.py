@@ -6,7 +6,7 @@ import numpy as np
 
 from tracer.ir.cleanup import merge_duplicates, remove_dead_code
 from tracer.ir.graph import Graph, Node, Value
-from tracer.ir.ops import COPIES, Gather, Scan, keeps_order
+from tracer.ir.ops import COPIES, RESHAPES, Gather, Scan, keeps_order
 from tracer.rewrites.patterns import match, op, var
 from tracer.rewrites.site import Site
 
@@ -18,6 +18,7 @@ _HALFWAY = op("add", _LOW, op("div", op("sub", _HIGH, _LOW), var("two")))
 _X = var("x")
 _ONE_ZERO = op("select_n", op("eq", _X, 0), _X, var("zero"))
 _CANONICAL = op("select_n", op("ne", _X, _X), _ONE_ZERO, var("nan"))
+_KEEP_NUMBERS = COPIES | RESHAPES | {"reshard"}
 TESTS = {"lt_to": "lt", "le_to": "le"}
 
 
@@ -112,7 +113,7 @@ class _Step:
         site = self._outside if value in self.fixed else self._inside
         value = self.fixed.get(value, value)
         node = site.producer(value)
-        while node and node.op in COPIES:
+        while node and node.op in _KEEP_NUMBERS:
             value = node.inputs[0]
             node = site.producer(value)
         if node and node.op == "convert_element_type" and value.dtype.kind == "u":
