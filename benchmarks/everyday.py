@@ -107,7 +107,7 @@ def searchsorted_by_comparing(data: Data) -> Case:
     return _search(data, "compare_all", 100, 100_000)
 
 
-@program(speed=4)
+@program(speed=3)
 def interpolate(data: Data) -> Case:
     args = data.normal(1_000_000), jnp.sort(data.normal(1000)), data.normal(1000)
     return function_case(lambda x, knots, values: jnp.interp(x, knots, values), *args)
