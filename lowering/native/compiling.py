@@ -9,6 +9,7 @@ import json
 import threading
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from importlib import resources
 from typing import Protocol
 
@@ -28,6 +29,7 @@ class Store(Protocol):
     def put(self, key: str, value: bytes) -> None: ...
 
 
+_COMPILER = ThreadPoolExecutor(1, "tracer-llvm")  # llvmlite does one thing at a time
 _store: Store | None = None
 _drafts: weakref.WeakValueDictionary[str, Draft] = weakref.WeakValueDictionary()
 
@@ -50,7 +52,7 @@ def _compiler_digest() -> bytes:
 
 
 class Draft:
-    """A kernel whose code is written, but is compiled only when a program needs it."""
+    """A kernel whose code is written. Another thread compiles it while the passes go on."""
 
     @staticmethod
     def named(name: str, write: Callable[[], Source]) -> Draft:
@@ -88,18 +90,24 @@ class Draft:
         else:
             source = write()
             self.interface = source.interface
-            self._object_file = functools.partial(self._compile, source)
-
-    def _compile(self, source: Source) -> bytes:
-        object_file = machine_code.compile_text(source.text, machine_code.host())
-        if _store is not None:
-            header = json.dumps(dataclasses.asdict(self.interface)).encode()
-            _store.put(self.key, header + b"\n" + object_file)
-        return object_file
+            compiling = _COMPILER.submit(
+                machine_code.compile_text, source.text, machine_code.host()
+            )
+            weakref.finalize(self, compiling.cancel)
+            self._object_file = functools.partial(_kept, key, source.interface, compiling)
 
     def kernel(self) -> runtime.Kernel:
         with self._lock:
             if self._kernel is None:
                 self._kernel = runtime.load(self.key, self._object_file(), self.interface)
-                self._object_file = bytes  # lets go of the text
+                self._object_file = bytes  # lets go of the object file
         return self._kernel
+
+
+def _kept(key: str, interface: Interface, compiling: Future[bytes]) -> bytes:
+    """The object file, which goes into the store now that a program needs it."""
+    object_file = compiling.result()
+    if _store is not None:
+        header = json.dumps(dataclasses.asdict(interface)).encode()
+        _store.put(key, header + b"\n" + object_file)
+    return object_file
