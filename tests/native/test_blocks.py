@@ -231,3 +231,16 @@ def test_an_array_that_meets_a_transposed_one(shape):
     args = normal(*shape), normal(*shape, seed=1).mT
     assert fired(assert_like_jit(asymmetry, *args), *args) == ["block_fusion"]
     assert_like_xla(asymmetry, *args)
+
+
+@pytest.mark.parametrize("position", [jnp.argmax, jnp.argmin])
+def test_the_position_of_an_extreme_is_the_first_of_its_ties_or_nans(position):
+    x = np.random.default_rng(0).choice([0.0, -0.0, 1, -1, np.inf, -np.inf], (2001, 37))
+    x = jnp.asarray(x, np.float32).at[::3, 30].set(jnp.nan).at[::6, 4].set(jnp.nan).at[1].set(0)
+    assert fired(assert_like_jit(lambda x: position(x, 1), x), x) == ["block_fusion"]
+
+
+def test_a_short_count_is_left_to_xla():
+    x, edges = normal(30_000), normal(12)
+    assert fired(lambda x, edges: (x[:, None] > edges).sum(-1), x, edges) == []
+    assert fired(lambda x, edges: abs(x[:, None] - edges).min(-1), x, edges) == ["block_fusion"]

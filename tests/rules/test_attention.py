@@ -46,7 +46,10 @@ def small_blocks(monkeypatch):
     )
 
 
-@pytest.mark.parametrize("layer", [by_hand, in_flax, in_equinox, with_grouped_heads])
+@pytest.mark.parametrize(
+    "layer",
+    [by_hand, pytest.param(in_flax, marks=pytest.mark.slow), in_equinox, with_grouped_heads],
+)
 def test_memory_grows_linearly(layer, small_blocks):
     step = assert_like_jit(gradients_of(layer), *inputs(263), rtol=1e-5)
     assert fired(step, *inputs(263)).count("block_attention") == 1
@@ -113,9 +116,11 @@ def skips_keys(layer, *args):
     "layer",
     [
         by_hand,
-        in_flax,
-        with_grouped_heads,
-        masked(lambda rows, columns, k: ~(columns > rows), -1e9),
+        pytest.param(in_flax, marks=pytest.mark.slow),
+        pytest.param(with_grouped_heads, marks=pytest.mark.slow),
+        pytest.param(
+            masked(lambda rows, columns, k: ~(columns > rows), -1e9), marks=pytest.mark.slow
+        ),
         masked(lambda rows, columns, k: (columns < rows + 1) & (rows - columns < 40)),
         masked(past_and_unpadded),
     ],

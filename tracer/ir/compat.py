@@ -447,11 +447,20 @@ def describe_hijax_call(eqn: core.JaxprEqn) -> HijaxCall | None:
         return HijaxCall("remat", held.jaxpr, options)
     if name == "CheckpointName":
         return HijaxCall("name", None, {"name": held.name})
-    if name == "CustomJVPTraced":
+    if name == "CustomJVPTraced" or _is_open_search(eqn):
         return HijaxCall("custom_jvp", _expanded(eqn), {})
     if name == "CustomVJPTraced" or _has_only_reverse_mode(held):
         return HijaxCall("custom_vjp", _expanded(eqn), {})
     return None
+
+
+def _is_open_search(eqn: core.JaxprEqn) -> bool:
+    """`jnp.searchsorted` is read as a call, so that rules see its loop, its sorts or its sum.
+
+    Traced apart from a shard_map around it, the body would not say which values vary.
+    """
+    types: list[Any] = [each.aval for each in eqn.invars]
+    return name_of(eqn) == "SearchSorted" and not any(x.sharding.mesh.manual_axes for x in types)
 
 
 def _has_only_reverse_mode(held: Any) -> bool:

@@ -35,7 +35,7 @@ class _Original:
 
 def read_operation(eqn: core.JaxprEqn) -> Operation:
     """The primitive and the params that stand for `eqn` in a graph."""
-    call = compat.describe_hijax_call(eqn) or _describe_search(eqn)
+    call = compat.describe_hijax_call(eqn)
     if call is None:
         return eqn.primitive, eqn.params
     params: Mapping[str, Any]
@@ -53,16 +53,6 @@ def read_operation(eqn: core.JaxprEqn) -> Operation:
         primitive, traced = _traced(wrapped, eqn)
         params = {**traced, "call_jaxpr": call.body}
     return primitive, {**params, ORIGINAL: _Original(eqn.primitive, eqn.params, bodies)}
-
-
-def _describe_search(eqn: core.JaxprEqn) -> compat.HijaxCall | None:
-    """`jnp.searchsorted` is read as a call, so that rules see its loop, its sorts or its sum."""
-    if compat.name_of(eqn) != "SearchSorted":
-        return None
-    types: list[Any] = [each.aval for each in eqn.invars]
-    if any(each.sharding.mesh.manual_axes for each in types):
-        return None  # traced apart from its shard_map, the body would not say which values vary
-    return compat.HijaxCall("custom_jvp", compat._expanded(eqn), {})
 
 
 def written_form(node: Node) -> Node:

@@ -104,6 +104,10 @@ class Machine:
     most_thin_rows: int = 4
     least_thin_elements: int = 2**14
     least_thin_depth: int = 16
+    least_streamed_elements: int = 2**16  # of a matrix that XLA would not transpose either
+    least_streamed_side: int = 128
+    least_streamed_for_rows: int = 2**22  # while it is in the cache, XLA is quicker with several
+    least_thin_products: int = 8  # in a graph, which keep XLA's threads awake
 
     # Cumulative sums.
     least_cumsum_length: int = 64
@@ -142,6 +146,10 @@ class Machine:
     longest_short_reduction: int = 32
     short_row_term: float = 3  # under XLA, where a term of a long sum costs 1
     short_column_term: float = 1.5 if compat.REDUCES_SHORT_COLUMNS_QUICKLY else 8
+    fused_column_term: float = 2.5  # that XLA computes on the way, in a long reduction
+    least_scalar_argmax: int = 24  # terms, from which XLA takes them one at a time
+    scalar_argmax_term: float = 9
+    crossed_element: float = 4  # of an array that XLA reads across its rows
     random_element: float = 80
     native_random_element: float = 16
 
@@ -165,7 +173,7 @@ class Machine:
     native_step: float = 12
     native_element: float = 0.25  # of one operation on an array that lies in the cache
     looped_element_factor: float = 2.5  # XLA copies a loop's arrays, and uses narrower vectors
-    least_threaded_loop: float = 2**21  # from which two loops are better as a kernel each
+    least_threaded_loop: float = 2**21  # from which a loop is better as a kernel by itself
     assumed_trips: int = 64  # of a `while_loop`
     most_elements_in_xla_loop: int = 256  # that a body may touch, if XLA is to compile it whole
 

@@ -13,7 +13,7 @@ from tracer.rules.blocks.groups import Group, bytes_of
 _QUICK = ops.SINGLE_INSTRUCTIONS | ON_BITS | {"div", "sqrt", "concatenate", "pad", "is_finite"}
 # XLA's library for reductions works these out on the way. Any other term is stored first.
 _FUSED_INTO_SUMS = ops.SUMS | {"mul", "div", "neg", "abs", "square", "exp", "broadcast_in_dim"}
-
+_POSITIONS = frozenset({"argmax", "argmin"})
 
 # Along long rows it takes these too, and the products on either side, a few rows at a time.
 FUSED_ALONG_ROWS = (
@@ -74,15 +74,17 @@ def gain_of(group: Group, machine: Machine) -> Gain:
             in_xla += result.size * machine.random_element
             natively += result.size * machine.native_random_element
         elif _meets_a_transposed_array(node, group):
-            in_xla += result.size * 4
+            in_xla += result.size * machine.crossed_element
             natively += result.size
         elif node.op == "rem" and result.is_inexact:
             in_xla += result.size * machine.library_element
         elif node.op in ops.REDUCTIONS and (terms := node.inputs[0]).size > result.size:
             each = _term_in_xla(node, terms in computed and terms not in stored, machine)
-            in_xla += terms.size * (each + 2 * (terms in stored))
+            # XLA has no library for integers, and works a few of them out in one loop.
+            is_one_loop = _is_short(node, machine) and not terms.is_inexact
+            in_xla += 0 if is_one_loop else terms.size * (each + 2 * (terms in stored))
             in_xla += machine.reduction_start * (terms.size >= machine.least_fused_elements)
-            natively += terms.size * _native_term(node, machine)
+            natively += terms.size * _native_term(node, group, machine)
         is_fused = node.op in _FUSED_INTO_SUMS | VIEWS | ops.REDUCTIONS
         is_shared = reads[result] > 1 and node.op not in VIEWS
         follows_stored = any(x in stored and x.size >= result.size for x in node.inputs)
@@ -123,16 +125,22 @@ def _is_along_rows(reduction: Node) -> bool:
 
 
 def _term_in_xla(reduction: Node, is_fused: bool, machine: Machine) -> float:
+    if reduction.op in _POSITIONS:
+        length = reduction.inputs[0].size // reduction.outputs[0].size
+        is_slow = _is_along_rows(reduction) and length >= machine.least_scalar_argmax
+        return machine.scalar_argmax_term if is_slow else 1
     if not _is_short(reduction, machine):
-        return 2.5 if is_fused and not _is_along_rows(reduction) else 1
+        return machine.fused_column_term if is_fused and not _is_along_rows(reduction) else 1
     if _is_along_rows(reduction):
-        return machine.short_row_term if reduction.op == "reduce_sum" else 1
+        return machine.short_row_term if reduction.op == "reduce_sum" or is_fused else 1
     return machine.short_column_term
 
 
-def _native_term(reduction: Node, machine: Machine) -> float:
-    if reduction.op in ("argmax", "argmin"):
+def _native_term(reduction: Node, group: Group, machine: Machine) -> float:
+    if reduction.op in _POSITIONS:
         return 2 * machine.slow_operation
     if reduction.op == "reduce_sum":
         return machine.quick_operation
-    return 2 if _is_short(reduction, machine) and _is_along_rows(reduction) else 0.5
+    # Short rows that are only computed can lie across the lanes, but stored ones must be turned.
+    is_stored = any(value.size >= reduction.inputs[0].size for value, _ in group.operands)
+    return 2 if is_stored and _is_short(reduction, machine) and _is_along_rows(reduction) else 0.5

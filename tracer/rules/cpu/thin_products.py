@@ -107,7 +107,7 @@ def _is_one_of_many(site: Site) -> bool:
     if __name__ not in site.memo:
         site.memo[__name__] = sum(is_thin(node, site.machine) for node in site.graph.nodes)
     is_in_a_loop = site.scope.invariant is not None
-    return is_in_a_loop or site.memo[__name__] >= 8
+    return is_in_a_loop or site.memo[__name__] >= site.machine.least_thin_products
 
 
 def _sizes(found: _Thin, node: Node, machine: Machine) -> Iterator[Estimate]:
@@ -119,9 +119,9 @@ def _sizes(found: _Thin, node: Node, machine: Machine) -> Iterator[Estimate]:
     shortest = machine.least_thin_depth
     if found.matrix and (is_folded or len(found.nodes) == 1):
         # XLA transposes nothing here, so the gain is in threads, and in reading rows side by side.
-        least, shortest = 2**16, 128
+        least, shortest = machine.least_streamed_elements, machine.least_streamed_side
         if found.matrix.sums_rows and rows > 1:
-            least = 2**22
+            least = machine.least_streamed_for_rows
         elif not found.matrix.sums_rows:
             order = list(found.matrix.small_order)
             pays = found.is_one_of_many and (rows == 1 or order == sorted(order))
