@@ -16,6 +16,9 @@ from lowering.native.routines import writing
 from lowering.native.routines.writing import Strided, Task
 
 _WORD = np.dtype(np.uint64)
+_HALF_WORD = np.dtype(np.uint32)
+_PLACE_BITS = 22  # that are left below the highest of three digits
+_PLACES = (1 << _PLACE_BITS) - 1
 _MOST_COUNTED_VECTORS = 16
 _LEAST_FOR_WIDE_DIGITS = 4096  # keys, which repay three tables of 2,048 counts
 _KEYS_WORTH_A_TASK = 8192
@@ -64,7 +67,10 @@ def _by_digits(task: Task, keys: Strided, order: Strided) -> None:
     width = 11 if bits == 32 and length >= _LEAST_FOR_WIDE_DIGITS else 8
     passes = math.ceil(bits / width)
     tables = task.scratch((passes, 1 << width), INT32)
-    copies = [task.scratch((length,), _WORD) for _ in range(min(2, passes - 1))]
+    # What the last pass reads is one digit and a place, which often take half the memory.
+    is_packed = passes == 3 and length <= 1 << _PLACE_BITS
+    kinds = [_WORD, _HALF_WORD if is_packed else _WORD][: passes - 1]
+    copies = [task.scratch((length,), kind) for kind in kinds]
 
     def take_slot(word: Reg, number: int) -> Reg:
         table, digit = tables.at(0, number), word >> 32 + number * width & (1 << width) - 1
@@ -80,11 +86,23 @@ def _by_digits(task: Task, keys: Strided, order: Strided) -> None:
     _counts_to_starts(tables)
     for number in range(passes):
         with code.loop(length) as place:
-            word = copies[(number - 1) % 2].read(place) if number else _word(keys, place)
+            word = _get(copies[(number - 1) % 2], place) if number else _word(keys, place)
             if number == passes - 1:
                 order.write(take_slot(word, number), word.resized(INT32))
             else:
-                copies[number % 2].write(take_slot(word, number), word)
+                _put(copies[number % 2], take_slot(word, number), word)
+
+
+def _put(words: Strided, slot: Reg, word: Reg) -> None:
+    if words.dtype == _HALF_WORD:
+        word = (word >> 32 & ~_PLACES | word).resized(_HALF_WORD)
+    words.write(slot, word)
+
+
+def _get(words: Strided, slot: Reg) -> Reg:
+    """Of a half word's key, only the highest digit is right."""
+    word = words.read(slot).resized(_WORD)
+    return word << 32 | word & _PLACES if words.dtype == _HALF_WORD else word
 
 
 def _counts_to_starts(tables: Strided) -> None:
