@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from sharding.config import SpmdConfig, View
 from sharding.config.settings import REST, PartitionRule
 from sharding.layouts import Layout, evenly, format_layout, to_spec
+from sharding.meshes import new_mesh
 
 AnyMesh = Mesh | AbstractMesh
 Named = Sequence[tuple[str, Any]]  # leaves, each with its path
@@ -55,7 +56,7 @@ def _build(
     types = types or (AxisType.Auto,) * len(names)
     needed = math.prod(sizes)
     if needed == count or (count % needed == 0 and jax.process_count() == 1):
-        return jax.make_mesh(sizes, names, types, devices=jax.devices()[:needed])
+        return new_mesh(sizes, names, types, jax.devices()[:needed])
     if allow_abstract_mesh:
         return AbstractMesh(sizes, names, types)
     written = ",".join(f"{name}={size}" for name, size in axes)

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 Sizes = Mapping[str, int]  # of a mesh's axes, in order
-LINK_KINDS = ("ring", "torus", "switch")
+LINK_KINDS = ("ring", "torus", "line", "grid", "switch")
 
 
 class Collective(enum.StrEnum):
@@ -65,11 +65,14 @@ class Link:
         """How many steps it takes for every device to hear from every other."""
         if self.kind == "switch":
             return math.log2(devices)
+        if self.kind in ("line", "grid"):  # a ring and a torus without their wraparound links
+            return devices - 1 if self.kind == "line" else 2 * (math.sqrt(devices) - 1)
         return devices / 2 if self.kind == "ring" else math.sqrt(devices)
 
     def hops(self, devices: int) -> float:
         """How many links a message between two devices crosses on average."""
-        return 1 if self.kind == "switch" else max(1, self.steps(devices) / 2)
+        share = 1 / 3 if self.kind in ("line", "grid") else 1 / 2  # of the longest way
+        return 1 if self.kind == "switch" else max(1, share * self.steps(devices))
 
 
 @dataclass(frozen=True)

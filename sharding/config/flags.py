@@ -29,6 +29,9 @@ _HOSTS = {
         "spmd_num_processes", None, "How many processes there are."
     ),
     "process_id": flags.DEFINE_integer("spmd_process_id", None, "Which this is, counted from 0."),
+    "local_devices": flags.DEFINE_string(
+        "spmd_local_devices", None, "The GPUs of its host that this process takes, such as 0,1,2,3."
+    ),
     "detect_cluster": flags.DEFINE_boolean(
         "spmd_detect_cluster",
         None,

@@ -60,11 +60,16 @@ def _joining_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
             f"--spmd_process_id: {number} is not among --spmd_num_processes={count}, "
             "counted from 0."
         )
+    local = given.get("local_devices")
+    if local and not re.fullmatch(r" *[0-9]{1,4} *(, *[0-9]{1,4} *)*", local):
+        raise ValueError(f"--spmd_local_devices: expected numbers such as 0,1,2,3, not {local!r}.")
     is_loopback = address and address.startswith(("127.", "localhost:", "[::1]:"))
     return {
         "coordinator_address": address,
         "num_processes": count,
         "process_id": number,
+        # Without them, JAX gives a process that Slurm or Open MPI started just one GPU.
+        "local_device_ids": sorted({*map(int, local.split(","))}) if local else None,
         # Detection asks a cloud's metadata service, so it happens only when it is asked for.
         "cluster_detection_method": None if detects else "deactivate",
         "coordinator_bind_address": address if is_loopback else None,

@@ -122,7 +122,10 @@ def test_a_preset_serves_another_mesh(set_flags):
 
 
 def test_every_preset_loads_by_name():
-    assert presets() == ["cpu_8", "gpu_8", "gpu_multi_host", "tpu_v4", "tpu_v5e", "tpu_v5p"]
+    assert presets() == [
+        *("cpu_8", "gpu_8", "gpu_multi_host", "tpu_v4", "tpu_v4_small"),
+        *("tpu_v5e", "tpu_v5p", "tpu_v5p_small"),
+    ]
     for name in presets():
         config = SpmdConfig.from_file(name)
         assert View(config).mesh

@@ -8,6 +8,7 @@ from typing import Any
 import jax
 from jax.sharding import AxisType, Mesh, NamedSharding
 
+from sharding.meshes import new_mesh
 from sharding.placement import moved
 from tracer.artifacts import signatures, stablehlo
 from tracer.ir import compat
@@ -79,7 +80,7 @@ def _new_mesh(axes: tuple[tuple[str, int], ...], platform: str) -> Mesh:
         raise ValueError(
             f"It was exported for {needed} devices, but JAX finds {len(devices)}.{hint}"
         )
-    return jax.make_mesh(sizes, names, (AxisType.Auto,) * len(names), devices=devices[:needed])
+    return new_mesh(sizes, names, (AxisType.Auto,) * len(names), devices[:needed])
 
 
 def _check_type(name: str, leaf: Any, wanted: Any) -> None:
