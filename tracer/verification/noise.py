@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.lax import Precision
 
 from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.inlining import inline_calls, repeated_calls
@@ -24,9 +25,15 @@ from tracer.ir.ops import (
 
 _NEVER_ROUND = COPIES | CUTS | IDEMPOTENT_REDUCTIONS | JOINS | PICKS | REARRANGEMENTS
 _NEVER_ROUND |= {"abs", "clamp", "max", "min", "neg", "pad", "select_n", "stop_gradient"}
+_LOW_BITS = 5
+# Unless told otherwise, a GPU multiplies float32 as TF32, and a TPU as one or three bfloat16s.
+_IN_TF32 = {Precision.DEFAULT: 13, Precision.HIGH: 13}
+_IN_BFLOAT16 = {Precision.DEFAULT: 16, Precision.HIGH: 8}
+_DROPPED_BITS = {"cuda": _IN_TF32, "rocm": _IN_TF32, "tpu": _IN_BFLOAT16}
+_BITS_OF_MARGIN = 1  # that need not be scrambled, since the noise is multiplied by a margin
 
 
-def disturbed(graph: Graph, narrow: bool) -> Callable[..., list[Any]]:
+def disturbed(graph: Graph, narrow: bool, platform: str) -> Callable[..., list[Any]]:
     """A function of a seed and the graph's operands, which disturbs either wide or 16-bit floats.
 
     Wide floats are scrambled as they go in. For 16-bit floats that would excuse far too much, such
@@ -45,10 +52,27 @@ def disturbed(graph: Graph, narrow: bool) -> Callable[..., list[Any]]:
         step = _with_narrow_noise if narrow else _with_wide_noise
         for node in flat.nodes:
             inputs = [array_of(value, arrays) for value in node.inputs]
+            if not narrow and (dropped := _dropped_bits(node, platform)):
+                pairs = zip(node.inputs, inputs, strict=True)
+                bits = max(_LOW_BITS, dropped - _BITS_OF_MARGIN)
+                inputs = [_nudge(y, seed, count=bits) if _is_float32(x) else y for x, y in pairs]
             arrays.update(zip(node.outputs, step(node, inputs, seed), strict=True))
         return [array_of(value, arrays) for value in flat.outputs]
 
     return run
+
+
+def _dropped_bits(node: Node, platform: str) -> int:
+    """How many bits of a float32 factor some product in `node` ignores on that platform."""
+    by_precision = _DROPPED_BITS.get(platform, {})
+    within = (x for body in node.graphs() for each in body.walk() for x in each.nodes)
+    products = (x for x in (node, *within) if x.op in ("dot_general", "conv_general_dilated"))
+    asked = (x.params["precision"] or (Precision.DEFAULT,) for x in products)
+    return max((by_precision.get(x[0], 0) for x in asked if isinstance(x, tuple)), default=0)
+
+
+def _is_float32(value: Value) -> bool:
+    return value.is_array and value.dtype == np.float32
 
 
 def has_narrow_floats(graph: Graph) -> bool:
@@ -89,7 +113,13 @@ def _is_narrow(value: Value) -> bool:
     return value.is_inexact and value.dtype.itemsize == 2
 
 
-def _nudge(operand: Any, seed: jax.Array, came_from: Any = None, round_too: bool = False) -> Any:
+def _nudge(
+    operand: Any,
+    seed: jax.Array,
+    came_from: Any = None,
+    round_too: bool = False,
+    count: int = _LOW_BITS,
+) -> Any:
     """Scramble the lowest bits, but leave comparisons as they were.
 
     So equal values stay equal, and round numbers, such as masks and labels, stay as they are.
@@ -103,7 +133,7 @@ def _nudge(operand: Any, seed: jax.Array, came_from: Any = None, round_too: bool
     bits = x.view(f"uint{width}")
     hashed = (bits.astype(np.uint32) + seed * np.uint32(40503) + 1) * np.uint32(2654435761)
     hashed = (hashed ^ (hashed >> 15)) * np.uint32(2246822519)
-    scrambled = bits ^ (hashed >> (31 if width == 16 else 27)).astype(bits.dtype)
+    scrambled = bits ^ (hashed >> (31 if width == 16 else 32 - count)).astype(bits.dtype)
     leading = (jnp.finfo(x.dtype if came_from is None else came_from).nmant + 1) // 2
     is_round = bits % 2 ** (jnp.finfo(x.dtype).nmant - leading) == 0
     is_kept = x == 0 if round_too else is_round

@@ -94,7 +94,8 @@ class Tolerance:
         """How far each element moves when the last digits of floats are disturbed."""
         noise = [np.zeros(each.shape) for each in self._expected]
         for narrow in (False, True) if has_narrow_floats(self._graph) else (False,):
-            program, share = jit(disturbed(self._graph, narrow)), _NARROW_SHARE if narrow else 1
+            program = jit(disturbed(self._graph, narrow, self._target.platform))
+            share = _NARROW_SHARE if narrow else 1
             for seed in range(_SAMPLES):
                 results = self._run(program, [np.uint32(seed), *self._operands])
                 for leaf, result in enumerate(results):
