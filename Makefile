@@ -8,9 +8,12 @@ ARGS ?=
 # The corpus's libraries need Python 3.12 and hold JAX back, so they have their own environment.
 CORPUS_VENV ?= .venv-corpus
 
+# JAX's CUDA wheels take about 2 GB, so they too are kept apart.
+H100_VENV ?= .venv-h100
+
 BIN = $(VENV)/bin
 
-.PHONY: demo gpt2 test test-slow fuzz corpus bench sweep traffic docs lint
+.PHONY: demo gpt2 test test-slow fuzz corpus bench sweep traffic h100 docs lint
 
 demo: $(VENV)/.has-examples
 	$(BIN)/python examples/digits.py $(ARGS)
@@ -40,6 +43,9 @@ traffic: $(VENV)/.has-test
 	$(BIN)/python -m benchmarks.traffic $(ARGS)
 	$(BIN)/python -m benchmarks.two_processes $(ARGS)
 
+h100: $(H100_VENV)/.has-h100
+	JAX_PLATFORMS=cpu $(H100_VENV)/bin/python -m benchmarks.h100 $(ARGS)
+
 docs: $(VENV)/.has-test
 	$(BIN)/python -m docs.generate
 
@@ -57,15 +63,19 @@ $(VENV)/.has-%: pyproject.toml | $(BIN)/python
 	@touch $@
 
 # Where pyenv provides python3.12, it runs only if PYENV_VERSION selects it.
-$(CORPUS_VENV)/bin/python:
+$(CORPUS_VENV)/bin/python $(H100_VENV)/bin/python:
 	@for python in '$(PYTHON)' 'env PYENV_VERSION=3.12 python3.12'; do \
 	  if $$python -c 'import sys; sys.exit(sys.version_info < (3, 12))' 2>/dev/null; then \
-	    exec $$python -m venv $(CORPUS_VENV); \
+	    exec $$python -m venv $(@:/bin/python=); \
 	  fi; \
 	done; \
-	echo "The corpus needs Python 3.12 or newer. Try: make corpus PYTHON=/path/to/python3.12" >&2; \
+	echo "This needs Python 3.12 or newer. Try: make $(MAKECMDGOALS) PYTHON=/path/to/python3.12" >&2; \
 	exit 1
 
 $(CORPUS_VENV)/.has-corpus: pyproject.toml | $(CORPUS_VENV)/bin/python
 	$(CORPUS_VENV)/bin/python -m pip install --quiet --editable '.[corpus]' $(PINS)
+	@touch $@
+
+$(H100_VENV)/.has-h100: pyproject.toml | $(H100_VENV)/bin/python
+	$(H100_VENV)/bin/python -m pip install --quiet --editable '.[h100]'
 	@touch $@

@@ -148,4 +148,12 @@ def platform_of(pinned: Any, shardings: Sequence[Sharding | None]) -> str:
     )
     device = pinned or next(placed, None) or jax.config.jax_default_device  # type: ignore[attr-defined]
     client = backend.get_backend(device) if isinstance(device, str | None) else device.client
-    return next(name for name, each in backend.backends().items() if each is client)
+    started = (name for name, each in backend.backends().items() if each is client)
+    return next(started, None) or _platform_of_topology(client)
+
+
+def _platform_of_topology(client: Any) -> str:
+    """The devices of `get_topology_desc` can be compiled for, but belong to no backend."""
+    if client.platform != "gpu":
+        return str(client.platform)
+    return "rocm" if "rocm" in client.platform_version.lower() else "cuda"
