@@ -12,6 +12,7 @@ DOCS = Path(__file__).parent
 _TABLE = re.compile(r"(?<=by `make docs` -->\n).*?(?=<!-- end -->)", re.DOTALL)
 _SPEEDS = re.compile(r"^\| `(\w+)` \|.*?\|.*?\| \**([\d.]+)×\** \| \**([\d.]+)×", re.MULTILINE)  # noqa: RUF001
 _COLOURS = {"jax 0.10.2": "#2f6fc1", "jax 0.12.2": "#e08a00"}
+_KINDS = {"cpu": "CPU", "cuda": "GPU", "rocm": "GPU", "tpu": "TPU"}
 _ROW, _LEFT, _DECADE = 18, 290, 210  # pixels
 
 
@@ -34,7 +35,7 @@ def _rules(page: str) -> Iterator[str]:
         cells = (
             f"[`{rule.name}`](#{title.lower().replace(' ', '-')})",
             rule.summary.replace("*", r"\*"),
-            "CPU" if rule.cpu_only else "all",
+            ", ".join(dict.fromkeys(map(_KINDS.get, rule.platforms or ()))) or "all",
             *("yes" if each else "no" for each in (rule.exact, rule.partitionable)),
         )
         yield f"| {' | '.join(cells)} |\n"

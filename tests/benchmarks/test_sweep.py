@@ -4,11 +4,13 @@ from benchmarks.sweep.edges import sizes_to_time
 from benchmarks.sweep.programs import PROGRAMS
 from tests.support import with_constants
 from tracer.compiler.options import BUILT_IN
+from tracer.rewrites.rule import GPUS
 from tracer.rules import PREPARATIONS
 
 
 def test_every_rule_has_a_program():
-    assert PROGRAMS.keys() == {rule.name for rule in BUILT_IN if rule not in PREPARATIONS}
+    timed = [rule for rule in BUILT_IN if rule not in PREPARATIONS and rule.platforms != GPUS]
+    assert PROGRAMS.keys() == {rule.name for rule in timed}
 
 
 def test_it_follows_the_machines_thresholds(monkeypatch):

@@ -120,6 +120,9 @@ PROGRAMS = {
     "direct_convolution": lambda x: convolved(x.reshape(2, 4, 32), None, (4, 4, 3)),
     "radix_sort": jnp.sort,
     "running_total": lambda x: lax.cumprod(x, 0),
+    "unroll_scan": lambda x: lax.scan(
+        lambda a, b: (jnp.tanh(a + b),) * 2, x[0], jnp.tile(x, (3, 1))
+    )[1],
     "thin_product": lambda x: x[0] @ x.T,
     "block_fusion": lambda x: (x * x).sum(1),
 }
@@ -129,7 +132,9 @@ pytestmark = pytest.mark.parametrize("rule", RULES, ids=lambda rule: rule.name)
 
 @pytest.fixture(autouse=True)
 def any_size(monkeypatch):
-    fire_wherever_legal(monkeypatch, routines=True, scores_per_block=64, least_queries_per_block=4)
+    fire_wherever_legal(
+        monkeypatch, routines=True, scores_per_block=64, least_queries_per_block=4, launch=1
+    )
 
 
 def alone(rule, fn=None, **options):

@@ -19,6 +19,7 @@ class Machine:
 
     products_per_element: float = 16  # multiplied and added while one element moves
     least_saving: float = 2**15  # less is lost in the cost of a call
+    launch: float = 0  # of a kernel by the host, where that is what a small operation costs
     least_gain: float = 1.5  # the model of work and traffic is no more accurate than this
     spare_bytes: float = 2**25  # of memory, that one firing of a rule may take
     cache_bytes: int = 2**22
@@ -29,6 +30,8 @@ class Machine:
     most_stabilised_softmax: float = 2**10  # elements; it has no quick form
 
     # Gathers and scatters.
+    gathers_quickly: bool = True  # if not, people multiply by a one-hot array on purpose
+    scatters_in_order: bool = True  # if not, a sum of floats differs from run to run
     gathered_element: float = 4
     gathered_run: float = 48  # of neighbouring elements; in a column, each element is one
     one_hot_element: float = 8  # of a row that is looked up or added in place of a product
@@ -44,6 +47,9 @@ class Machine:
     update_in_a_loop: float = 2**16  # of the extra steps, where no call from Python dwarfs them
     least_table_elements: int = 2**17
     least_rows_per_id: float = 8
+    launches_to_sort_ids: int = 12
+    most_compared_ids: int = 0  # that find their places among the sorted ids by `compare_all`
+    long_search: str = "scan"  # the method of `jnp.searchsorted` for more
 
     # The head of a large vocabulary.
     least_logits: int = 2**23
@@ -72,6 +78,7 @@ class Machine:
     most_step_elements: int = 2**13  # with more, XLA's order and fusion gain more
     most_fused_step_elements: int = 256
     most_unread_elements: int = 2**18  # that a scan may stack for no reader
+    most_unrolled_nodes: int = 64  # in a step of a scan
 
     # Products in a scan.
     least_scan_steps: int = 8
@@ -179,7 +186,7 @@ class Machine:
 
 
 CPU = Machine()
-# Nothing is measured on an accelerator, so each borrows the CPU's figures and is trusted less.
+# Nothing is timed on an accelerator. Where no figure is published, it borrows the CPU's.
 # The quick stabilisers branch, which would make the host wait for it.
 UNMEASURED = replace(
     CPU,
@@ -190,4 +197,20 @@ UNMEASURED = replace(
 )
 # For preparing a gradient, which must not depend on where it is computed, or on its size.
 NO_PLATFORM = replace(UNMEASURED, spare_bytes=math.inf)
-MACHINES = {"cpu": CPU, "cuda": UNMEASURED, "rocm": UNMEASURED, "tpu": UNMEASURED}
+
+_ACCELERATOR = replace(
+    UNMEASURED, most_compared_ids=4096, least_logits=2**28, tokens_per_chunk=2048
+)
+# An H100's published figures are 3.35 TB/s and 495 TFLOP/s in TF32. We take a launch for 2.5 µs.
+H100 = replace(
+    _ACCELERATOR,
+    products_per_element=300,
+    launch=2**21,
+    least_saving=2**21,
+    scatters_in_order=False,
+    long_search="scan_unrolled",
+    least_table_elements=2**23,
+)
+# A TPU v5p's are 2.77 TB/s and 459 TFLOP/s in bfloat16. It runs a whole program from one launch.
+TPU = replace(_ACCELERATOR, products_per_element=330, gathers_quickly=False, long_search="sort")
+MACHINES = {"cpu": CPU, "cuda": H100, "rocm": H100, "tpu": TPU}

@@ -42,7 +42,7 @@ class Policy:
         if reason := self.prohibition(rule, site):
             return Objection(Verdict.LOSES, reason)
         is_at_home = rule.platforms is None or site.target.platform in rule.platforms
-        if costly or is_at_home or is_forced:
+        if costly or is_at_home or is_forced or site.machine.ignores_costs:
             return costly
         return Objection(Verdict.UNCERTAIN, UNMEASURED_HERE)
 

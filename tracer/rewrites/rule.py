@@ -18,6 +18,7 @@ from tracer.rewrites.site import Site
 Found = TypeVar("Found")
 Estimator = Callable[[Found, Node, Machine], Iterable[Estimate]]
 CPU_ONLY = ("cpu",)
+GPUS = ("cuda", "rocm")
 NATIVE = "native_kernel"
 
 

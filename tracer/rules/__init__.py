@@ -27,6 +27,7 @@ from tracer.rules.linalg.reordering import reorder_products
 from tracer.rules.linalg.slices import slice_first
 from tracer.rules.loops.rerolling import reroll_loop
 from tracer.rules.loops.scans import hoist_from_scan, sink_from_scan
+from tracer.rules.loops.unrolling import unroll_scan
 from tracer.rules.masking import mask_as_select
 from tracer.rules.nn.blocked_attention import block_attention
 from tracer.rules.nn.chunked_head import chunk_head
@@ -91,6 +92,7 @@ LOWERINGS = (
     channels_last_convolution,
     radix_sort,
     running_total,
+    unroll_scan,
     *REGISTERED,
 )
 

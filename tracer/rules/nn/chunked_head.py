@@ -18,7 +18,7 @@ from tracer.ir.sources import user_line
 from tracer.rewrites.costs import Estimate, Range, is_irrelevant
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays, Decline, Rewriter
-from tracer.rewrites.rule import CPU_ONLY, graph_rule
+from tracer.rewrites.rule import graph_rule
 from tracer.rewrites.site import Site
 
 _CHUNKS = range(2, 1025)
@@ -286,7 +286,7 @@ def _costs(found: _Divided, node: Node, machine: Machine) -> Iterator[Estimate]:
     yield _logit_count(node, machine)
 
 
-@graph_rule(_heads, _costs, platforms=CPU_ONLY)
+@graph_rule(_heads, _costs)
 def chunk_head(found: _Divided, rewriter: Rewriter) -> None:
     """A token's loss and gradient need only its own logits, and the rest are sums over tokens."""
     found.head.emit(found.chunking, rewriter)

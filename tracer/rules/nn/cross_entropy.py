@@ -15,7 +15,7 @@ from tracer.rewrites.rewriter import Arrays
 from tracer.rewrites.rule import node_rule
 from tracer.rewrites.site import Site
 from tracer.rules.chains import Chain
-from tracer.rules.nn.one_hot import OneHot, one_hot_operand
+from tracer.rules.nn.one_hot import OneHot, one_hot_operand, where_gathers_pay
 from tracer.rules.sparse.rows import blocks_of
 
 
@@ -50,10 +50,11 @@ def _sums_classes(total: Node, axis: int) -> bool:
 
 
 def _sizes(found: _Scattered | _Picked, node: Node, machine: Machine) -> Iterator[Estimate]:
-    """On every platform, reading one element a row beats reading all."""
     (terms,) = node.inputs
     yield Range("there are {} classes", terms.shape[found.axis], least=machine.least_classes)
     yield Range("the sum has {} terms", terms.size, least=machine.least_class_elements)
+    if isinstance(found, _Picked):
+        yield from where_gathers_pay(machine)
 
 
 def _class_axis(scatter: Scatter) -> int | None:

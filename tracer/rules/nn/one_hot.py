@@ -10,7 +10,7 @@ from jax import Array, lax
 
 from tracer.ir.graph import Node, Value, has_fixed_sizes
 from tracer.ir.ops import Dot
-from tracer.rewrites.costs import Estimate, Gain, Work
+from tracer.rewrites.costs import Estimate, Gain, Limit, Work
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays, Decline
 from tracer.rewrites.rule import node_rule
@@ -91,6 +91,13 @@ def _costs(found: _Product, node: Node, machine: Machine) -> Iterator[Estimate]:
     rows = result if found.looks_up else node.inputs[1 - found.hot.side]
     moved = machine.one_hot_element * rows.size + machine.one_hot_id * found.id_count
     yield Gain(Work.of_dot(node), Work(0, moved + result.size))
+    yield from where_gathers_pay(machine)
+    is_unordered = not (found.looks_up or machine.scatters_in_order) and result.is_inexact
+    yield Limit(is_unordered, 0, "a scatter would add in an order that differs from run to run")
+
+
+def where_gathers_pay(machine: Machine) -> Iterator[Estimate]:
+    yield Limit(not machine.gathers_quickly, 0, "this device multiplies far faster than it gathers")
 
 
 @node_rule("dot_general", _one_hot_product, _costs)

@@ -10,6 +10,7 @@ from jax import Array, lax
 from sharding.access import add_rows_p
 from tracer.ir.graph import Node, Value
 from tracer.ir.ops import SUMS
+from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays
 from tracer.rewrites.site import Site
 from tracer.rules.sparse.analysis import WRITES, Sparsity
@@ -58,7 +59,9 @@ def sorts(steps: Sequence[Step]) -> int:
     return max(1, sum(first in SUMS and then not in SUMS | WRITES for first, then in pairs))
 
 
-def evaluate(steps: Sequence[Step], axes: tuple[int, ...], arrays: Arrays) -> Rows:
+def evaluate(
+    steps: Sequence[Step], axes: tuple[int, ...], arrays: Arrays, machine: Machine
+) -> Rows:
     """Run the steps on rows. Duplicates are summed before any scaling, as in the dense form."""
     stack: list[list[Rows]] = []  # each entry is a sum that is yet to be taken
     for step in steps:
@@ -68,12 +71,12 @@ def evaluate(steps: Sequence[Step], axes: tuple[int, ...], arrays: Arrays) -> Ro
             stack.append([*stack.pop(), rows] if step.sparse else [rows])
         elif node.op in SUMS:
             right = stack.pop()
-            stack[-1] += [Rows.sum(right).negated()] if node.op == "sub" else right
+            stack[-1] += [Rows.sum(right, machine).negated()] if node.op == "sub" else right
         else:
-            rows = Rows.sum(stack.pop())
+            rows = Rows.sum(stack.pop(), machine)
             factors = [rows.select_from(arrays[each]) for each in step.factors]
             stack.append([rows.holding(_elementwise(node, rows.values, *factors))])
-    return Rows.sum(stack.pop())
+    return Rows.sum(stack.pop(), machine)
 
 
 def added_on_a_mesh(table: Array, steps: Sequence[Step], negated: bool, arrays: Arrays) -> Array:

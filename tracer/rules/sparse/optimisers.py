@@ -16,7 +16,7 @@ from tracer.ir.sources import user_line
 from tracer.rewrites.costs import Estimate, Limit, Loss
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays, Decline, Rewriter
-from tracer.rewrites.rule import CPU_ONLY, graph_rule
+from tracer.rewrites.rule import CPU_ONLY, GPUS, graph_rule
 from tracer.rewrites.site import Site
 from tracer.rules.sparse.analysis import Sparsity, table_size
 from tracer.rules.sparse.components import Component, find_components
@@ -79,14 +79,14 @@ def _costs(found: _Optimiser, node: Node, machine: Machine) -> Iterator[Estimate
     yield Limit(ids * machine.least_rows_per_id, rows, _TOO_MANY.format(ids, rows))
 
 
-@graph_rule(_optimisers, _costs, platforms=CPU_ONLY, xla_hints=IN_PLACE)
+@graph_rule(_optimisers, _costs, platforms=(*CPU_ONLY, *GPUS), xla_hints=IN_PLACE)
 def sparse_optimiser(found: _Optimiser, rewriter: Rewriter) -> None:
     """Where f(0) = 0, f of a gradient is zero in its idle rows, and a table plus that is itself."""
     component = found.component
     feeders = _cheap_feeders(component, rewriter.site)
 
     def build(arrays: Arrays) -> list[Array]:
-        used = _UsedRows(component, feeders, arrays)
+        used = _UsedRows(component, feeders, arrays, rewriter.site.machine)
         return [
             *(used.whole[node] for node in component.patched),
             *map(used.total, component.totals),
@@ -128,7 +128,9 @@ def _is_cheap(node: Node) -> bool:
 class _UsedRows:
     """Runs a component on the rows that its ids name, each row once."""
 
-    def __init__(self, component: Component, feeders: dict[Value, Node], arrays: Arrays) -> None:
+    def __init__(
+        self, component: Component, feeders: dict[Value, Node], arrays: Arrays, machine: Machine
+    ) -> None:
         self.component, self.feeders, self.arrays = component, feeders, arrays
         self.rows: dict[tuple[Value, int], Array] = {}
         self.whole: dict[Node, Array] = {}
@@ -141,7 +143,8 @@ class _UsedRows:
             (value,), axis = node.outputs, component.members[node.outputs[0]].axis
             if node in added:
                 start = jnp.moveaxis(self._rows_of(node.inputs[0], axis), axis, 0)
-                total = start.at[place_among(ordered, added[node].ids)].add(added[node].values)
+                places = place_among(ordered, added[node].ids, machine)
+                total = start.at[places].add(added[node].values)
                 self.rows[value, axis] = jnp.moveaxis(total, 0, axis)
             else:
                 self.rows[value, axis] = self._run(node, axis)

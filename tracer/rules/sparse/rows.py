@@ -13,6 +13,7 @@ from jax import lax
 from tracer.ir.axes import clamp
 from tracer.ir.graph import Node, Value
 from tracer.ir.ops import Scatter
+from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays
 
 
@@ -99,7 +100,7 @@ class Rows:
         return Rows(shape, axes, ids.ravel(), values, placed.disjoint)
 
     @staticmethod
-    def sum(parts: Sequence["Rows"]) -> "Rows":
+    def sum(parts: Sequence["Rows"], machine: Machine) -> "Rows":
         """The sum of the parts, with each id once.
 
         Adding duplicates to a table one by one would round each away against the table's value.
@@ -110,7 +111,7 @@ class Rows:
         ordered, ids = distinct([part.ids for part in parts], first.count)
         totals = jnp.zeros((ids.size, *first.values.shape[1:]), first.values.dtype)
         for part in parts:
-            totals = totals.at[place_among(ordered, part.ids)].add(
+            totals = totals.at[place_among(ordered, part.ids, machine)].add(
                 part.values, mode="promise_in_bounds", wrap_negative_indices=False
             )
         return Rows(first.shape, first.axes, ids, totals, True)
@@ -158,5 +159,7 @@ def distinct(parts: Sequence[jax.Array], dropped: int) -> tuple[jax.Array, jax.A
     return ordered, jnp.where(leads, ordered, dropped)
 
 
-def place_among(ordered: jax.Array, ids: jax.Array) -> jax.Array:
-    return jnp.searchsorted(ordered, ids, side="left").astype(np.int32)
+def place_among(ordered: jax.Array, ids: jax.Array, machine: Machine) -> jax.Array:
+    """On a GPU each step of the default method's loop would be several launches."""
+    method = "compare_all" if ordered.size <= machine.most_compared_ids else machine.long_search
+    return jnp.searchsorted(ordered, ids, side="left", method=method).astype(np.int32)

@@ -33,6 +33,7 @@ class _Update(NamedTuple):
     on_a_mesh: bool
     maybe_in_a_loop: bool
     copied: str | None  # why the result needs a new buffer, if it does
+    machine: Machine
 
 
 def _update(site: Site) -> _Update | None:
@@ -60,7 +61,8 @@ def _update(site: Site) -> _Update | None:
     if scope.partitioned:
         _require_scaled_scatters(steps)
     copied = _why_copied(table, site)
-    return _Update(table, steps, axes, scope.partitioned, scope.maybe_in_control_flow, copied)
+    in_a_loop = scope.maybe_in_control_flow
+    return _Update(table, steps, axes, scope.partitioned, in_a_loop, copied, site.machine)
 
 
 def _indexed_axes(table: Value, writes: Sequence[Node]) -> tuple[int, ...]:
@@ -120,6 +122,7 @@ def _costs(update: _Update, node: Node, machine: Machine) -> Iterator[Estimate]:
     if not any(write.op == "scatter-add" for write in writes):
         per_element *= machine.fused_update_factor
     sorting = machine.sorted_id_per_level * ids * math.log2(ids)
+    sorting += machine.launch * machine.launches_to_sort_ids
     cost = (per_element * elements + sorting) * linear.sorts(update.steps)
     if update.maybe_in_a_loop:
         cost += machine.update_in_a_loop
@@ -139,5 +142,5 @@ def sparse_update(update: _Update, node: Node, arrays: Arrays) -> Array:
     table, negated = arrays[update.table], node.op == "sub"
     if update.on_a_mesh:
         return linear.added_on_a_mesh(table, update.steps, negated, arrays)
-    rows = linear.evaluate(update.steps, update.axes, arrays)
+    rows = linear.evaluate(update.steps, update.axes, arrays, update.machine)
     return (rows.negated() if negated else rows).added_to(table)
