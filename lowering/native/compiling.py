@@ -90,9 +90,7 @@ class Draft:
         else:
             source = write()
             self.interface = source.interface
-            compiling = _COMPILER.submit(
-                machine_code.compile_text, source.text, machine_code.host()
-            )
+            compiling = _start_compiling(source.text)
             weakref.finalize(self, compiling.cancel)
             self._object_file = functools.partial(_kept, key, source.interface, compiling)
 
@@ -102,6 +100,15 @@ class Draft:
                 self._kernel = runtime.load(self.key, self._object_file(), self.interface)
                 self._object_file = bytes  # lets go of the object file
         return self._kernel
+
+
+def _start_compiling(text: str) -> Future[bytes]:
+    try:
+        return _COMPILER.submit(machine_code.compile_text, text, machine_code.host())
+    except RuntimeError:  # pools take no work once the main thread has ended, though others go on
+        done: Future[bytes] = Future()
+        done.set_result(machine_code.compile_text(text, machine_code.host()))
+        return done
 
 
 def _kept(key: str, interface: Interface, compiling: Future[bytes]) -> bytes:

@@ -209,3 +209,22 @@ def test_it_compiles_for_other_processors(processor, absent):
     assembly = machine_code.assembly(text, processor)
     assert re.search(r"^_?task:", assembly, re.MULTILINE)
     assert absent not in assembly
+
+
+AFTER_THE_MAIN_THREAD = """
+import threading, warnings
+import jax.numpy as jnp, tracer
+
+def search(length):
+    x = jnp.arange(5000.0)
+    step = tracer.compile(jnp.searchsorted)
+    print(step(x[:length], x)[-1], len(tracer.explain(step, x[:length], x).rewrites))
+
+warnings.simplefilter("error", tracer.PassSkippedWarning)
+search(50)
+threading.Thread(target=lambda: (threading.main_thread().join(), search(60))).start()
+"""
+
+
+def test_a_thread_that_outlives_the_main_one_can_compile():
+    assert succeed("-c", AFTER_THE_MAIN_THREAD).split() == ["50", "1", "60", "1"]
