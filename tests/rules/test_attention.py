@@ -123,6 +123,10 @@ def skips_keys(layer, *args):
         ),
         masked(lambda rows, columns, k: (columns < rows + 1) & (rows - columns < 40)),
         masked(past_and_unpadded),
+        pytest.param(
+            masked(lambda rows, columns, k: (columns <= rows) & (columns > rows - 40), -1e9),
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_causal_mask_saves_the_future(layer, small_blocks):
@@ -138,6 +142,7 @@ def test_a_causal_mask_saves_the_future(layer, small_blocks):
         masked(past, fill=-3.0),
         masked(past, after=lambda weights: weights + 0.01),
         masked(past_and_unpadded, fill=-1e9),
+        masked(lambda rows, columns, k: columns < rows, fill=-1e9),
     ],
 )
 def test_a_future_that_may_count_is_computed(layer, small_blocks):
@@ -148,3 +153,12 @@ def test_a_future_that_may_count_is_computed(layer, small_blocks):
 def test_scores_as_low_as_the_fill_still_share_with_the_future(fill, small_blocks):
     bias = jnp.zeros((256, 1)).at[3].set(np.finfo(np.float32).min if fill < -1e9 else 2 * fill)
     assert skips_keys(masked(past, fill, bias=bias), *inputs(256))
+
+
+def test_a_mask_on_complex_weights(small_blocks):
+    def waves(q, k):
+        weights = jnp.tril(jnp.exp(1j * (q @ k.T)))
+        return weights @ k.astype(weights.dtype), weights.sum(-1)
+
+    args = normal(256, 8), normal(256, 8, seed=1)
+    assert "block_attention" in fired(assert_like_jit(waves, *args, rtol=1e-5), *args)

@@ -54,7 +54,7 @@ class _Analysis:
         self._futures: dict[Value, _Future | None] = {}
         self._peaks: list[Node] = []
         self._fills: list[float] = []
-        self._reads_data = False  # whether the mask may hide more than the future
+        self._may_hide_all = False  # whether the mask may leave some query no key
 
     def run(self) -> Causal | None:
         attention = self._attention
@@ -71,7 +71,7 @@ class _Analysis:
             return None
         fill = max(self._fills)
         # A query that sees no key spreads evenly over the future too, and padding has many.
-        if self._reads_data and math.isfinite(fill):
+        if self._may_hide_all and math.isfinite(fill):
             return None
         return Causal(self._peaks[0], fill + _VANISHING_GAP)
 
@@ -98,17 +98,22 @@ class _Analysis:
     def _selected(self, node: Node, cases: Sequence[_Future | None]) -> _Future | None:
         if all(case is _Future.ZERO for case in cases):
             return _Future.ZERO
-        choice = self._truth(node.inputs[0], self._attention.steps[node].operands[0], _LONGEST_MASK)
-        if choice is None or node.inputs[0].dtype != bool:
+        mask, window = node.inputs[0], self._attention.steps[node].operands[0]
+        choice = self._truth(mask, window, _lead(self._attention))
+        if choice is None or mask.dtype != bool:
             return None
         number = self._number(node.inputs[1 + choice])
         if number is None or not number <= _HIGHEST_FILL:
             return cases[choice]
         self._fills.append(number)
+        hides_all_from_first_query = self._truth(mask, window, lead=-1) == choice
+        self._may_hide_all |= hides_all_from_first_query
         return _Future.FILLED
 
     def _number(self, value: Value) -> float | None:
         """The float that fills `value`, even if it has been cast."""
+        if value.dtype.kind == "c":
+            return None
         node = self._site.producers.get(value)
         if node is None or not (node.op in ops.RESHAPES or node.op == "convert_element_type"):
             return self._site.constant(value)
@@ -127,8 +132,10 @@ class _Analysis:
             value, window = node.inputs[others[0]], windows[others[0]]
         return node is not None and window == self._attention.steps[node].result
 
-    def _truth(self, mask: Value, window: Window, depth: int) -> bool | None:
-        """Whether `mask` is true in all of the future, or false in all of it."""
+    def _truth(
+        self, mask: Value, window: Window, lead: int, depth: int = _LONGEST_MASK
+    ) -> bool | None:
+        """What `mask` is wherever a key is more than `lead` places after its query."""
         if (number := self._site.constant(mask)) is not None:
             return bool(number) if number in (0, 1) else None
         node = self._site.producers.get(mask)
@@ -136,31 +143,32 @@ class _Analysis:
         if node is None or windows is None:
             return None
         if node.op in ("lt", "le", "gt", "ge"):
-            return self._order(node, windows)
+            return self._order(node, windows, lead)
         is_known = node.op in _MOVES | {"convert_element_type", "select_n", "ne", "eq"}
         if not (is_known or (node.op in ("not", "and", "or") and mask.dtype == bool)):
             return None
-        given = [self._truth(*pair, depth - 1) for pair in zip(node.inputs, windows, strict=True)]
+        pairs = zip(node.inputs, windows, strict=True)
+        given = [self._truth(*pair, lead, depth - 1) for pair in pairs]
+        if node.op in ("and", "or", "select_n") and lead >= 0:
+            self._may_hide_all |= None in given  # as padding may
         if node.op in ("and", "or"):
-            self._reads_data |= None in given
             decisive = node.op == "or"
             return decisive if decisive in given else None
         if given[0] is None:
             return None
         if node.op == "select_n":
-            self._reads_data |= None in given
             return given[1 + given[0]] if len(given) == 3 else None
         if node.op in ("eq", "ne"):
             return None if given[1] is None else (given[0] == given[1]) == (node.op == "eq")
         return given[0] != (node.op == "not")
 
-    def _order(self, comparison: Node, windows: Sequence[Window]) -> bool | None:
+    def _order(self, comparison: Node, windows: Sequence[Window], lead: int) -> bool | None:
         attention = self._attention
         sides = [self._place(*pair) for pair in zip(comparison.inputs, windows, strict=True)]
         offsets = dict(filter(None, sides))
         if offsets.keys() != {attention.queries, attention.keys}:
             return None
-        least_excess = _lead(attention) + 1 + offsets[attention.keys] - offsets[attention.queries]
+        least_excess = lead + 1 + offsets[attention.keys] - offsets[attention.queries]
         is_key_first = next(iter(offsets)) == attention.keys
         if_key_is_greater = (comparison.op in ("gt", "ge")) == is_key_first
         if_tied = comparison.op in ("le", "ge")
