@@ -103,6 +103,7 @@ def test_floats_that_are_compared_by_their_bits_do_not_match():
     ("method", "table", "queries", "reason"),
     [
         ("scan", TABLE, QUERIES[:3000], "3,000 queries"),
+        ("scan", TABLE[:1], QUERIES, "takes 1 steps"),
         ("scan", normal(100_000), QUERIES, "20 elements a query"),
         ("scan", TABLE.astype(jnp.bfloat16), QUERIES.astype(jnp.bfloat16), "not for bfloat16"),
         ("scan_unrolled", TABLE[:7], QUERIES, "unrolls 3 steps"),

@@ -35,6 +35,7 @@ def _searches(site: Site) -> Bisection | None:
 def _costs(found: Bisection, node: Node, machine: Machine) -> Iterator[Estimate]:
     table, places = found.table, node.outputs[1]
     yield Range("it has {} queries", places.size, least=machine.least_queries)
+    yield Range("it takes {} steps", Scan(node).length, least=2)  # XLA makes one pass of one
     per_query = table.size / places.size
     yield Range("the table has {} elements a query", per_query, most=machine.most_table_per_query)
     if node.params["unroll"] != 1:  # XLA makes one pass of a few unrolled steps
