@@ -25,6 +25,7 @@ from tracer.ir.inlining import inline_calls
 from tracer.rewrites.machines import CPU
 from tracer.rules.blocks import kernels
 from tracer.rules.blocks.columns import cut_by_columns
+from tracer.rules.blocks.groups import groups_of
 
 
 @pytest.mark.parametrize("dtype", ["uint8", "uint16", "uint32", "uint64"])
@@ -221,6 +222,19 @@ def test_columns_are_not_cut_if_the_terms_are_returned_too():
 
     graph = merge_duplicates(inline_calls(tracer.capture(with_terms, normal(300, 333))))
     assert not cut_by_columns(graph, CPU)
+
+
+@pytest.mark.parametrize(("rows", "is_cut"), [(256, True), (300, False)])
+def test_a_stored_array_is_cut_into_columns_only_if_they_are_short(rows, is_cut):
+    graph = tracer.capture(lambda x: jax.nn.logsumexp(x, 0), normal(rows, 333))
+    assert bool(cut_by_columns(merge_duplicates(inline_calls(graph)), CPU)) == is_cut
+
+
+def test_long_rows_are_searched_side_by_side():
+    x = normal(70, 4000)
+    assert fired(assert_like_jit(lambda x: x.argmax(1), x), x) == ["block_fusion"]
+    (group,) = groups_of(inline_calls(tracer.capture(lambda x: x.argmax(1), x)), CPU)
+    assert kernels.rows_per_block(group, CPU) > 8
 
 
 @pytest.mark.parametrize("shape", [(17, 70, 67), (16, 64, 130)])

@@ -15,6 +15,7 @@ Readers = Mapping[Value, Sequence[Node | None]]  # None stands for the graph's c
 
 STRIP_COLUMNS = 64
 MOST_STRIP_ELEMENTS = 2**18
+_MOST_STORED_ROWS = 256  # a taller strip of a stored array is slower to read twice than its rows
 
 
 def cut_by_columns(graph: Graph, machine: Machine) -> set[Node]:
@@ -28,6 +29,10 @@ def cut_by_columns(graph: Graph, machine: Machine) -> set[Node]:
     makers = {value: node for node in graph.nodes for value in node.outputs}
     found: set[Node] = set()
     for fold in folds:
+        terms = fold.inputs[0]
+        is_computed = terms in makers and makers[terms].op in ops.ELEMENTWISE
+        if not is_computed and terms.size > _MOST_STORED_ROWS * terms.shape[-1]:
+            continue
         if fold not in found and (after := _up_to_folds(fold, readers)):
             found |= _with_private_sources(after, makers, readers)
     return found

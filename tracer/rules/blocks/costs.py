@@ -7,13 +7,12 @@ from tracer.ir import ops
 from tracer.ir.graph import Node
 from tracer.rewrites.costs import Gain, Work
 from tracer.rewrites.machines import Machine
-from tracer.rules.blocks.cuts import ON_BITS, VIEWS
+from tracer.rules.blocks.cuts import ON_BITS, POSITIONS, VIEWS
 from tracer.rules.blocks.groups import Group, bytes_of
 
 _QUICK = ops.SINGLE_INSTRUCTIONS | ON_BITS | {"div", "sqrt", "concatenate", "pad", "is_finite"}
 # XLA's library for reductions works these out on the way. Any other term is stored first.
 _FUSED_INTO_SUMS = ops.SUMS | {"mul", "div", "neg", "abs", "square", "exp", "broadcast_in_dim"}
-_POSITIONS = frozenset({"argmax", "argmin"})
 
 # Along long rows it takes these too, and the products on either side, a few rows at a time.
 FUSED_ALONG_ROWS = (
@@ -125,7 +124,7 @@ def _is_along_rows(reduction: Node) -> bool:
 
 
 def _term_in_xla(reduction: Node, is_fused: bool, machine: Machine) -> float:
-    if reduction.op in _POSITIONS:
+    if reduction.op in POSITIONS:
         length = reduction.inputs[0].size // reduction.outputs[0].size
         is_slow = _is_along_rows(reduction) and length >= machine.least_scalar_argmax
         return machine.scalar_argmax_term if is_slow else 1
@@ -137,7 +136,7 @@ def _term_in_xla(reduction: Node, is_fused: bool, machine: Machine) -> float:
 
 
 def _native_term(reduction: Node, group: Group, machine: Machine) -> float:
-    if reduction.op in _POSITIONS:
+    if reduction.op in POSITIONS:
         return 2 * machine.slow_operation
     if reduction.op == "reduce_sum":
         return machine.quick_operation

@@ -15,6 +15,7 @@ ON_BITS = frozenset(
     {"shift_left", "shift_right_logical", "shift_right_arithmetic", "bitcast_convert_type"}
 )
 VIEWS = ops.REARRANGEMENTS | {"stop_gradient", "slice", "iota"}
+POSITIONS = frozenset({"argmax", "argmin"})
 _BY_WINDOW = ops.ELEMENTWISE | ops.REDUCTIONS | VIEWS | {"pad", "gather"}
 _TYPES = frozenset(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f4", "f8"]))
 

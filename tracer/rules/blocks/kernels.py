@@ -23,6 +23,7 @@ from tracer.rewrites.rewriter import Arrays
 from tracer.rewrites.scope import Scope
 from tracer.rewrites.site import Site
 from tracer.rules.blocks.columns import STRIP_COLUMNS
+from tracer.rules.blocks.cuts import POSITIONS
 from tracer.rules.blocks.groups import Group, Operand
 from tracer.rules.machine_code import in_one_kernel
 from tracer.rules.parts import bind_block, plain_data
@@ -46,6 +47,8 @@ def rows_per_block(group: Group, machine: Machine) -> int:
     for node, cut in pairs:
         if cut.result is None:  # the results of all blocks should be far smaller than their terms
             wanted = max(wanted, _LANES * rows * node.outputs[0].size // node.inputs[0].size)
+        elif node.op in POSITIONS:  # each row is searched in order, so the lanes go across rows
+            wanted = max(wanted, _LANES)
     if any(len(x.shape) > 1 and axis == len(x.shape) - 1 for x, axis in group.operands):
         wanted = max(wanted, STRIP_COLUMNS)
     wanted = max(1, min(wanted, rows // 2))
