@@ -162,3 +162,8 @@ def test_a_mask_on_complex_weights(small_blocks):
 
     args = normal(256, 8), normal(256, 8, seed=1)
     assert "block_attention" in fired(assert_like_jit(waves, *args, rtol=1e-5), *args)
+
+
+def test_wide_heads_over_few_keys_are_left_alone():
+    args = [jax.ShapeDtypeStruct((4, 512, 4, 128), np.float32)] * 3
+    assert "4 keys for each feature" in reasons(gradients_of(by_hand), *args)

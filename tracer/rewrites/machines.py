@@ -59,6 +59,7 @@ class Machine:
     # Attention.
     least_attention_scores: int = 2**22
     least_attention_keys: int = 512
+    least_keys_per_feature: float = 8  # of a head; with fewer, the products take all the time
     most_keys_per_query: float = 8
     scores_per_block: int = 2**19
     least_queries_per_block: int = 64

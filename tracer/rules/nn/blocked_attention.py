@@ -16,6 +16,7 @@ from jax.typing import ArrayLike
 from tracer.ir import compat
 from tracer.ir.axes import Window, operand_windows
 from tracer.ir.graph import Node, Value, has_fixed_sizes
+from tracer.ir.ops import Dot
 from tracer.rewrites.costs import NEAR, Estimate, Limit, Range
 from tracer.rewrites.machines import Machine
 from tracer.rewrites.rewriter import Arrays, Rewriter
@@ -82,6 +83,8 @@ def _costs(found: _Blocked, node: Node, machine: Machine) -> Iterator[Estimate]:
     yield Range("there are {} scores", scores, least=machine.least_attention_scores)
     most = machine.most_keys_per_query * queries
     yield Range("each query has {} keys", keys, least=machine.least_attention_keys, most=most)
+    per_feature, least = keys / Dot(node).depth, machine.least_keys_per_feature
+    yield Range("there are {} keys for each feature of a head", per_feature, least=least)
     large = (x for x in attention.results if attention.is_quadratic(attention.steps[x].result))
     kept = sum(each.outputs[0].size for each in large)
     yield Limit(2 * kept, scores, "an array as large as the scores is needed elsewhere too")
