@@ -1,4 +1,4 @@
-"""Recognises the mask that `eye`, `diag` and `trace` make."""
+"""Recognises the masks that `eye`, `diag`, `trace` and `tril` make."""
 
 from tracer.ir.graph import Value
 from tracer.rewrites.patterns import match, op, var
@@ -6,7 +6,9 @@ from tracer.rewrites.site import Site
 
 _ROW = op("iota", dimension=var("row"), shape=var("shape"))
 _COLUMN = op("iota", dimension=var("column"), shape=var("shape"))
-_EYES = (op("eq", op("add", _ROW, 0), _COLUMN), op("eq", _ROW, _COLUMN))
+_COMPARISONS = {
+    test: (op(test, op("add", _ROW, 0), _COLUMN), op(test, _ROW, _COLUMN)) for test in ("eq", "ge")
+}
 
 
 def identity_axes(mask: Value, site: Site) -> tuple[int, int] | None:
@@ -22,7 +24,12 @@ def identity_axes(mask: Value, site: Site) -> tuple[int, int] | None:
         if axes is None or any(source.shape[axis] != mask.shape[places[axis]] for axis in axes):
             return None
         return places[axes[0]], places[axes[1]]
-    found = next(filter(None, (match(each, mask, site) for each in _EYES)), None)
-    if not found or node.inputs[0].dtype.name not in ("int32", "int64"):
+    return compared_axes(mask, "eq", site)
+
+
+def compared_axes(mask: Value, test: str, site: Site) -> tuple[int, int] | None:
+    """The two axes, if `mask` is `test`, "eq" or "ge", of their indices."""
+    found = next(filter(None, (match(each, mask, site) for each in _COMPARISONS[test])), None)
+    if not found or site.producers[mask].inputs[0].dtype.name not in ("int32", "int64"):
         return None
     return found["row"], found["column"]

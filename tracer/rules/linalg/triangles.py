@@ -4,11 +4,8 @@ from tracer.ir.graph import Value
 from tracer.ir.ops import COPIES
 from tracer.rewrites.patterns import match, op, var
 from tracer.rewrites.site import Site
-from tracer.rules.linalg.identities import identity_axes
+from tracer.rules.linalg.identities import compared_axes, identity_axes
 
-_ROW = op("iota", dimension=var("row"), shape=var("shape"))
-_COLUMN = op("iota", dimension=var("column"), shape=var("shape"))
-_LOWER = (op("ge", op("add", _ROW, 0), _COLUMN), op("ge", _ROW, _COLUMN))
 _MASKED = op("select_n", var("mask"), 0, var("whole"))
 _ONE_PLUS_MASK = op("add", 1, op("convert_element_type", var("mask")))
 
@@ -19,12 +16,8 @@ def under_lower_triangle(value: Value, site: Site) -> Value | None:
     if not found:
         return None
     mask = _one_matrix(found["mask"], value, site)
-    lower = mask and next(filter(None, (match(each, mask, site) for each in _LOWER)), None)
-    if not (mask and lower) or (lower["row"], lower["column"]) != _last_axes(mask):
-        return None
-    comparison = site.producer(mask)
-    is_exact = comparison and comparison.inputs[0].dtype.name in ("int32", "int64")
-    return found["whole"] if is_exact else None
+    is_lower = mask and compared_axes(mask, "ge", site) == _last_axes(mask)
+    return found["whole"] if is_lower else None
 
 
 def under_halved_diagonal(value: Value, site: Site) -> Value | None:
