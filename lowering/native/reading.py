@@ -34,7 +34,6 @@ def read(module: ir.Module, cancels_exponentials: bool = False) -> Block:
     builder.block.results = _Reader(parser, builder).run(main, builder.block.parameters, {})
     prune(builder.block)
     leave_stacks_unfilled(builder.block)
-    prune(builder.block)
     return builder.block
 
 

@@ -19,6 +19,7 @@ from lowering.native.program import (
     uniform,
     viewed,
 )
+from lowering.native.pruning import prune
 
 _LEAST_ELEMENTS = 1024  # far more than registers hold, which cannot be left unwritten
 _DEEPEST_INDEX = 12  # operations between the counter and the row
@@ -28,6 +29,7 @@ def leave_stacks_unfilled(program: Block) -> None:
     """Starts each such array as an `assemble` of no pieces, which writes nothing."""
     uses = collections.Counter(value for op in program.walk() for value in op.inputs)
     uses.update(value for block in program.blocks() for value in block.results)
+    is_changed = False
     for block in list(program.blocks()):
         ops = []
         for op in block.ops:
@@ -35,7 +37,10 @@ def leave_stacks_unfilled(program: Block) -> None:
                 ops.append(new_op("assemble", [], types_of([op.inputs[place]]), ()))
                 op.inputs[place] = ops[-1].outputs[0]
             ops.append(op)
+        is_changed |= len(ops) > len(block.ops)
         block.ops = ops
+    if is_changed:
+        prune(program)  # of what filled them
 
 
 def is_unfilled(value: Value) -> bool:
