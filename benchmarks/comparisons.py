@@ -9,6 +9,7 @@ import jax
 import tracer
 from benchmarks import algebra, dense, embeddings, everyday, kernels, loops, structure, vision  # noqa: F401  (they register programs)
 from benchmarks.case import PROGRAMS, Builder, Data, Goal
+from benchmarks.flat_losses import FLAT_LOSSES
 from benchmarks.measure import Side
 
 _GRADIENT_COST = Goal(speed=1 / 1.03, memory=1 / 1.05)
@@ -51,8 +52,8 @@ def _comparisons() -> Iterator[tuple[str, Comparison]]:
             and build.__module__ in (embeddings.__name__, vision.__name__)
         ):
             yield f"{name}/grad", Comparison(build, jit, both, replace(goal, cold_start=None))
-    for name in _TRAINING_STEPS:
-        build = PROGRAMS[name][0]
+    steps = {name: PROGRAMS[name][0] for name in _TRAINING_STEPS} | FLAT_LOSSES
+    for name, build in steps.items():
         yield f"{name}/grad_cost", Comparison(build, compiled, both, _GRADIENT_COST)
         yield f"{name}/grad_cost_jit", Comparison(build, jit, Way(jax.jit, True), _GRADIENT_COST)
 

@@ -6,18 +6,22 @@ something. Apart from `MOVES` these are guesses. A wrong one costs time or leave
 
 import enum
 import functools
+import math
 import operator
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
 
+from tracer.gradients.markers import Reach
 from tracer.ir import ops
 from tracer.ir.graph import Constant, Graph, Node, Value
 
 _LARGEST_EPSILON = 0.01
 _SEARCH_DEPTH = 8
+_MOST_NARROW = 8  # units of a layer, all of which may well lose at once
 
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
+_NARROWING = ops.REDUCTIONS | ops.CUTS | ops.PICKS
 _OVERFLOW = frozenset({"exp", "exp2", "expm1", "sinh", "cosh"})
 _SMOOTH_IF_POSITIVE = frozenset({"sqrt", "rsqrt", "cbrt", "log", "log1p", "pow"})
 _KEEP_POSITIVE = ops.KEEP_CONSTANTS | ops.SCALINGS | {"reduce_sum", "sqrt", "abs"}
@@ -34,9 +38,11 @@ _GENTLE |= {"all_gather", "all_to_all", "ppermute", "reduce_scatter", "reduce_pr
 class Trait(enum.Flag):
     NONE = 0
     MOVES = enum.auto()  # it may have a tangent
-    STEEP = enum.auto()  # it follows from an operation such as sqrt, whose slope can be infinite
     LAYERED = enum.auto()  # it follows from a matmul or a convolution, which we take to be finite
-    UNBOUNDED = enum.auto()  # it may have become infinite since the last of those
+    STEEP = enum.auto()  # since the last of those came an operation whose slope can be infinite
+    UNBOUNDED = enum.auto()  # since the last of those, it may have become infinite
+    BURIED = enum.auto()  # a steep operation came before the last of those
+    WIDE = enum.auto()  # the last of those has many units, and nothing has reduced them since
 
 
 class Hazards:
@@ -54,10 +60,15 @@ class Hazards:
     def moves(self, value: Value) -> bool:
         return Trait.MOVES in self.of(value)
 
-    def may_spoil_zero(self, value: Value) -> bool:
-        """Whether a zero cotangent of `value` may meet an infinite factor on its way back."""
+    def reach_needed(self, value: Value) -> Reach:
+        """How far back a zero cotangent of `value` may meet an infinite factor.
+
+        An input of a wide layer is dropped only if every unit loses, which is too rare to pay for.
+        """
         traits = self.of(value)
-        return bool(traits & (Trait.STEEP | Trait.UNBOUNDED)) or Trait.LAYERED not in traits
+        if Trait.LAYERED not in traits or (Trait.BURIED in traits and Trait.WIDE not in traits):
+            return Reach.ALL
+        return Reach.LAYER if traits & (Trait.STEEP | Trait.UNBOUNDED) else Reach.NONE
 
     def _visit(self, graph: Graph) -> None:
         self._visited.add(graph)
@@ -84,9 +95,11 @@ class Hazards:
     def _after(self, node: Node, producers: Mapping[Value, Node]) -> Trait:
         traits = self._union(node.inputs)
         if node.op == "stop_gradient" or node.op in ops.STEPS:
-            return traits & ~(Trait.MOVES | Trait.STEEP)
+            return traits & ~(Trait.MOVES | Trait.STEEP | Trait.BURIED)
         if node.op in _PRODUCTS:
-            return (traits | Trait.LAYERED) & ~Trait.UNBOUNDED
+            return self._after_product(node, traits)
+        if node.op in _NARROWING and node.outputs[0].shape != node.inputs[0].shape:
+            traits &= ~Trait.WIDE
         if node.op in _OVERFLOW:
             return traits | Trait.UNBOUNDED
         for value in _singular_operands(node, producers):
@@ -95,6 +108,15 @@ class Hazards:
             elif value.shape:
                 traits |= Trait.UNBOUNDED
         return traits
+
+    def _after_product(self, node: Node, traits: Trait) -> Trait:
+        found = (traits & Trait.MOVES) | Trait.LAYERED
+        steep = [at for at in (0, 1) if self.of(node.inputs[at]) & (Trait.STEEP | Trait.BURIED)]
+        if steep:
+            found |= Trait.BURIED
+        if steep and all(_units(node, at) > _MOST_NARROW for at in steep):
+            found |= Trait.WIDE
+        return found
 
     def _union(self, values: Iterable[Value]) -> Trait:
         return functools.reduce(operator.or_, map(self.of, values), Trait.NONE)
@@ -107,6 +129,17 @@ class Hazards:
                 self._traits[value] = self.of(value) | added
                 changed = True
         return changed
+
+
+def _units(product: Node, side: int) -> int:
+    """How many results read each element of one operand, at the least. A symbolic size is 1."""
+    other = product.inputs[1 - side].shape
+    if product.op == "dot_general":
+        sizes = [other[axis] for axis in ops.Dot(product).free(1 - side)]
+        return math.prod(size for size in sizes if isinstance(size, int))
+    free = other[product.params["dimension_numbers"][1 - side][0]]
+    groups = product.params["feature_group_count"] * product.params["batch_group_count"]
+    return free // groups if isinstance(free, int) else 1
 
 
 def _carries(node: Node, body: Graph) -> Sequence[Value]:

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from tracer.gradients.hazards import Hazards
-from tracer.gradients.markers import marked_unless_beaten
+from tracer.gradients.markers import Reach, marked_unless_beaten
 from tracer.gradients.ruled import Ruled
 from tracer.gradients.splicing import traced_before
 from tracer.ir import compat
@@ -57,20 +57,22 @@ def with_losers_dropped(node: Node, hazards: Hazards, is_cotangent_finite: bool)
     if contest is None or not jnp.issubdtype(node.outputs[0].dtype, jnp.floating):
         return [node]
     multiplies_by_zero = node.op in _OF_PRIMITIVES and not is_cotangent_finite
-    makes_mask = {
-        at: hazards.may_spoil_zero(value)
+    reaches = {
+        at: hazards.reach_needed(value)
         for at, value in enumerate(node.inputs)
-        if hazards.moves(value) and (multiplies_by_zero or hazards.may_spoil_zero(value))
+        if hazards.moves(value)
     }
-    if not makes_mask:
+    if not multiplies_by_zero:
+        reaches = {at: reach for at, reach in reaches.items() if reach is not Reach.NONE}
+    if not reaches:
         return [node]
 
     def marked(*operands: Any) -> list[Array]:
         beaten = contest(node, *map(lax.stop_gradient, operands))
-        return [marked_unless_beaten(operands[at], beaten[at], makes_mask[at]) for at in makes_mask]
+        return [marked_unless_beaten(operands[at], beaten[at], reaches[at]) for at in reaches]
 
     nodes, results = traced_before(node, marked, node.inputs)
-    changed = dict(zip(makes_mask, results, strict=True))
+    changed = dict(zip(reaches, results, strict=True))
     return [*nodes, node.with_inputs([changed.get(at, x) for at, x in enumerate(node.inputs)])]
 
 

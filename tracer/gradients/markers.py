@@ -5,6 +5,7 @@ That tells these selects from the ones in derivative rules: `relu(nan)` depends 
 its derivative selects zero there.
 """
 
+import enum
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +22,14 @@ from tracer.ir.graph import Constant, Graph, Node, Value
 from tracer.ir.ops import Scatter
 
 
+class Reach(enum.Enum):
+    """Which earlier operations are told that an element is dropped."""
+
+    NONE = enum.auto()  # only its own tangent is zeroed
+    LAYER = enum.auto()  # those since the last matmul or convolution
+    ALL = enum.auto()
+
+
 @dataclass(frozen=True, eq=False)
 class Selected:
     """The value is used where the condition, whose axes are `axes` of it, equals `case`."""
@@ -28,6 +37,7 @@ class Selected:
     case: int
     axes: tuple[int, ...]
     known: Known | None
+    reach: Reach = Reach.ALL
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +51,7 @@ class NotOverwritten:
 class Unbeaten:
     """The value is used where the condition holds, and elsewhere loses a maximum or the like."""
 
-    makes_mask: bool  # whether earlier operations are told, or only the loser's tangent is zeroed
+    reach: Reach
 
 
 marker_p = core.Primitive("tracer_marker")
@@ -55,8 +65,8 @@ def _jvp(operands: Any, tangents: Any, **params: Any) -> Any:
         return x, tangent
     if not isinstance(params["choice"], Unbeaten):
         return x, marker_p.bind(condition, tangent, **params)
-    if params["choice"].makes_mask:
-        chosen = Selected(1, tuple(range(condition.ndim)), None)
+    if (reach := params["choice"].reach) is not Reach.NONE:
+        chosen = Selected(1, tuple(range(condition.ndim)), None, reach)
         tangent = marker_p.bind(condition, tangent, **{**params, "choice": chosen})
     return x, jnp.where(condition, tangent, 0)
 
@@ -70,12 +80,12 @@ ad.primitive_jvps[marker_p] = _jvp
 ad.primitive_transposes[marker_p] = _transpose
 
 
-def marked_unless_beaten(x: Array, beaten: Array, makes_mask: bool) -> Array:
+def marked_unless_beaten(x: Array, beaten: Array, reach: Reach) -> Array:
     """`x`, at the shape of `beaten`, whose tangent is dropped where that is true."""
     if x.shape != beaten.shape:
         layout = jax.typeof(beaten).sharding
         x = jnp.broadcast_to(x, beaten.shape, out_sharding=layout if any(layout.spec) else None)
-    return marker_p.bind(~beaten, x, choice=Unbeaten(makes_mask), lifetime=compat.new_lifetime())
+    return marker_p.bind(~beaten, x, choice=Unbeaten(reach), lifetime=compat.new_lifetime())
 
 
 def mark_choices(graph: Graph) -> Graph:

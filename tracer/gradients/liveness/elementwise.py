@@ -21,7 +21,7 @@ from tracer.gradients.liveness.masks import (
     narrow,
     union,
 )
-from tracer.gradients.markers import NotOverwritten, Selected, marker_p
+from tracer.gradients.markers import NotOverwritten, Reach, Selected, marker_p
 from tracer.ir import ops
 from tracer.ir.graph import Constant, Node, Value
 
@@ -44,7 +44,8 @@ def _marker(node: Node, condition: Tracked, cotangent: Tracked) -> list[Tracked]
         state = narrow(cotangent.state, not_overwritten(choice.scatter, condition.array))
     else:
         known = None if choice.known is None else _is_chosen(np, choice.known, choice, len(shape))
-        chosen = Mask(_is_chosen(jnp, loosened(condition.array), choice, len(shape)), known)
+        live = _is_chosen(jnp, loosened(condition.array), choice, len(shape))
+        chosen = Mask(live, known, is_shallow=choice.reach is Reach.LAYER)
         is_binary = node.inputs[0].dtype == bool
         identity = Choice(condition.array, choice.axes, choice.case) if is_binary else None
         state = narrow(cotangent.state, chosen, identity)

@@ -45,6 +45,7 @@ class Mask:
     wider: "State" = Fact.LIVE  # live wherever this is
     choice: Choice | None = None  # what narrowed `wider`
     scattered: tuple[int, ...] = ()  # the axes along which indices narrowed `wider`
+    is_shallow: bool = False  # whether it ends at the next matmul or convolution
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -93,7 +94,7 @@ def combine(change: Callable[..., Any], *masks: Mask, **origin: Any) -> State:
     array = change(jnp, *(each.array for each in masks))
     foldable = is_small(array.shape) and all(each.known is not None for each in masks)
     known = np.asarray(change(np, *(each.known for each in masks))) if foldable else None
-    return new_mask(array, known, **origin)
+    return new_mask(array, known, is_shallow=all(each.is_shallow for each in masks), **origin)
 
 
 def widen(xp: Any, array: Any, shape: Sequence[int], axes: Collection[int]) -> Any:
@@ -118,7 +119,9 @@ def narrow(state: State, condition: Mask, choice: Choice | None = None) -> State
     if condition.known is not None and condition.known.all():
         return state
     if not isinstance(state, Mask):
-        return new_mask(condition.array, condition.known, choice=choice)
+        return new_mask(
+            condition.array, condition.known, choice=choice, is_shallow=condition.is_shallow
+        )
     return combine(lambda _, a, b: a & b, state, condition, wider=state, choice=choice)
 
 
@@ -155,7 +158,7 @@ def clean(array: Any, state: State) -> Any:
 
 def _with_rank(scalar: Mask, rank: int) -> Mask:
     known = None if scalar.known is None else scalar.known.reshape((1,) * rank)
-    return Mask(scalar.array.reshape((1,) * rank), known)
+    return Mask(scalar.array.reshape((1,) * rank), known, is_shallow=scalar.is_shallow)
 
 
 def _lineage(state: State) -> list[Mask]:

@@ -33,6 +33,7 @@ def _bilinear(node: Node, operands: Sequence[Tracked], spread: Spread) -> list[T
     if any(each.state is Fact.DEAD for each in operands):
         return [Tracked(clean(apply(node, *operands)[0], Fact.DEAD), Fact.DEAD)]
     masks = {at: each.state for at, each in enumerate(operands) if isinstance(each.state, Mask)}
+    masks = {at: mask for at, mask in masks.items() if not mask.is_shallow}
     if not masks:
         return [Tracked(apply(node, *operands)[0], Fact.LIVE)]
     side, mask = masks.popitem()
