@@ -251,8 +251,29 @@ def test_run_starts_a_package_as_python_does(start, tmp_path):
     flags = ["--grad", "--profile", "--report", "report.html"]
     ours = run_python("-m", "tracer", "run", *flags, *words, cwd=tmp_path)
     assert ours.stdout == plain.stdout.replace("nan", "0.0") != plain.stdout
-    assert "tracer: scan: A call takes" in ours.stderr
+    assert "tracer: scan(<lambda>): A call takes" in ours.stderr
     assert "Where the time goes" in (tmp_path / "report.html").read_text("utf-8")
+
+
+OUTSIDE = """
+import jax
+import jax.numpy as jnp
+
+@jax.jit
+def first_row(x):
+    return (x @ x)[0].sum()
+
+print(jax.grad(first_row)(jnp.ones((256, 256)))[0, 0])
+print(jax.pmap(lambda x: (x @ x)[0, 0])(jnp.ones((1, 256, 256))))
+"""
+
+
+@pytest.mark.slow
+def test_run_optimises_a_bare_gradient_and_says_what_it_cannot_verify(command):
+    done = command("run", "--grad", "--verify", "train.py", script=OUTSIDE)
+    assert done.stdout.split() == ["257.0", "[256.]"]
+    assert re.search(r"jvp\(first_row\) on cpu, relaxed: [1-9]", done.stderr)
+    assert done.stderr.count("Not verified: it ran only inside a pmap") == 1
 
 
 @pytest.mark.slow

@@ -217,6 +217,7 @@ HOLDERS = {
     "plain": lambda data: lambda w: ((w - data) ** 2).sum(),
     "masked": lambda data: lambda w: where(data > 0, sqrt(w * data), 0).at[0].set(data[1]).sum(),
     "jit": lambda data: jax.jit(lambda w: (w * data).sum()),
+    "compiled": lambda data: tracer.compile(lambda w: (w * data).sum()),
     "scan": lambda data: lambda w: lax.map(lambda _: sqrt(w * data)[1:].sum(), X).sum(),
     "rule": lambda data: lambda w: with_backward(lambda g: g * data.sum())(w),
 }
@@ -236,7 +237,8 @@ def test_what_a_function_closed_over_is_freed(name, mode):
     assert [each() for each in held[:-1]] == [None, None]
 
 
-def test_a_repeated_eager_call_is_prepared_once(monkeypatch):
+@pytest.mark.parametrize("last", [jnp.sin, jax.nn.relu])
+def test_a_repeated_eager_call_is_prepared_once(last, monkeypatch):
     prepared = []
     prepare = tracer.gradients.api.prepare
     monkeypatch.setattr(
@@ -247,6 +249,13 @@ def test_a_repeated_eager_call_is_prepared_once(monkeypatch):
         return jnp.arctan(carry * x), None
 
     for start in (1.0, 2.0, 3.0):
-        tracer.grad(lambda w: lax.scan(step, w, X)[0])(start)
+        tracer.grad(lambda w: last(lax.scan(step, w, X)[0]))(start)
         gc.collect()
     assert len(prepared) == 1
+
+
+def test_eager_calls_that_differ_only_in_a_custom_rule_are_told_apart():
+    relu = jax.custom_jvp(lambda x: jnp.maximum(x, 0))
+    relu.defjvps(lambda tangent, *_: 2 * tangent)
+    found = [tracer.grad(fn)(7.0) for fn in (jax.nn.relu, jax.nn.relu6, relu) * 2]
+    assert found == [1, 0, 2] * 2

@@ -52,6 +52,17 @@ FLAT = {
         [[0.0, 0], [4, 4]],
         [[0, 0], [0.25] * 2],
     ),
+    "hinge on a wide network": (
+        lambda x: relu(relu(sqrt(x) @ jnp.ones((2, 32))) @ jnp.ones(32) - 1),
+        [[0.0, 0], [4, 4]],
+        [[0, 0], [8, 8]],
+    ),
+    "largest of a wide layer": (
+        lambda x: maximum((sqrt(x) @ jnp.ones((2, 32))).mean(1), 1),
+        [[0.0, 0], [4, 4]],
+        [[0, 0], [0.25] * 2],
+    ),
+    "root in a wide layer": (lambda x: relu(sqrt(x @ jnp.eye(2, 32)) - 1), [0.0, 4], [0, 0.25]),
     "into a loop": (floored_in_loop, [[0.0, 0], [4, 4]], [[0, 0], [0.25, 0.25]]),
     "checkpoint": (jax.checkpoint(root_of_clamped), [-1.0, 4], [0, 0.25]),
     "std": (jnp.std, [1.0, 1], [0, 0]),
@@ -244,6 +255,22 @@ def test_an_ordinary_network_gains_no_operation(activation):
         return [text.count(f" {op}(") for op in ("select", "compare", "reduce")]
 
     assert all(a <= b for a, b in zip(counts(tracer.grad), counts(jax.grad), strict=True))
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        lambda w, x: relu(relu(sqrt(x * w[0]) @ w) @ w),
+        lambda w, x: minimum(exp((jnp.tanh(x @ w) @ w).sum(1)), 2),
+    ],
+    ids=["wide layers behind a root", "a capped ratio"],
+)
+def test_a_mask_stays_out_of_the_layers_in_which_it_mends_nothing(layer):
+    def large_selects(grad):
+        text = jax.jit(grad(summed(layer))).lower(normal(16, 16), normal(4, 16)).as_text()
+        return sum("select" in line and "4x16xf32" in line for line in text.splitlines())
+
+    assert large_selects(tracer.grad) == large_selects(jax.grad)
 
 
 # Each with a twin that is written with `where`. Both take positive values and give some that lose.

@@ -63,7 +63,7 @@ def test_a_loop_outside_any_jit_is_compiled_as_often_as_under_jax(name, traces):
         with jax.log_compiles(), CountedCompilations() as counted:
             LOOPS[name](x + 1)
         compilations.append(counted.count)
-    assert traces[0].fn.__name__ == name
+    assert traces[0].fn.__name__.startswith(f"{name}(")
     assert traces[0].plan.target.outermost
     assert user_line([traces[0].plan.captured.nodes[0].source]).path == __file__
     assert compilations[1] <= compilations[0]
@@ -89,8 +89,8 @@ def test_a_loop_under_grad_and_vmap(traces):
 
     found = gradients(normal(3, 20, 4))
     assert [each.fn.__name__ for each in traces] == [
-        "vmap(jvp(scan))",
-        "vmap(transpose(jvp(scan)))",
+        "vmap(jvp(scan(smooth)))",
+        "vmap(transpose(jvp(scan(smooth))))",
     ]
     tracer.uninstall()
     assert_same(found, gradients(normal(3, 20, 4)), rtol=1e-5)

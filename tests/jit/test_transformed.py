@@ -27,6 +27,7 @@ def in_a_loop(fn):
 
 AROUND = {
     "grad": (jax.grad, "max_pool_gradient"),
+    "our grad": (tracer.grad, "max_pool_gradient"),
     "jvp": (tangent, "slice_first"),
     "vmap": (lambda fn: lambda x: jax.vmap(fn)(jnp.stack([x, 2 * x])), "slice_first"),
     "vmap of grad": (lambda fn: lambda x: jax.vmap(jax.grad(fn))(x[None]), "max_pool_gradient"),
@@ -58,6 +59,20 @@ def test_rules_fire_and_nothing_is_planned_twice(name):
     assert rule in [None, *(x.rule for each in plans for x in each.decisions if not x.reason)]
     if "loop" not in name:  # JAX traces a new closure anew
         assert planned(step, x)[1] == []
+
+
+def test_an_eager_gradient_of_ours_keeps_the_options_and_the_masks():
+    def loss(x):
+        return pooled(x) + jnp.where(x > 0, jnp.sqrt(x), 0).sum()
+
+    x = normal(128, 128)
+    expected, plans = planned(tracer.grad(jax.jit(loss)), x)
+    assert not plans and jnp.isfinite(expected).all()
+    for numerics in ("relaxed", "strict"):
+        gradient = tracer.grad(tracer.compile(loss, numerics=numerics))
+        found, plans = planned(lambda x, gradient=gradient: [gradient(x), gradient(x)][1], x)
+        assert_same(found, expected, rtol=1e-5)
+        assert {each.target.numerics for each in plans} == {numerics}
 
 
 def test_ties_keep_the_derivative_of_what_was_written():

@@ -72,3 +72,22 @@ def test_on_a_mesh():
     rows = jax.NamedSharding(jax.make_mesh((8,), ("x",)), jax.P("x"))
     found = tracer.profile(lambda x: jnp.tanh(x).sum(), jax.device_put(normal(64, 64), rows))
     assert any(each.source.startswith(__file__) for each in found.lines)
+
+
+def test_a_jitted_function_keeps_its_static_and_donated_arguments():
+    @jax.jit(static_argnames="times", donate_argnums=0)
+    def step(table, ids, times):
+        for _ in range(times):
+            table = lookup_step(table, ids)
+        return table
+
+    class Model:
+        @jax.jit(static_argnums=0)
+        def first_row(self, x):
+            return (x @ x)[0]
+
+    table, ids = normal(50_000, 8), np.arange(4)
+    assert tracer.explain(step, table, ids, times=1).rewrites[0].rule == "sparse_update"
+    assert tracer.profile(step, table, ids, 2).seconds > 0
+    tracer.verify(step, table, ids, 2)
+    assert tracer.explain(Model().first_row, normal(512, 512)).rewrites[0].rule == "slice_first"

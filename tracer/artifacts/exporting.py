@@ -48,7 +48,7 @@ def export(
       ('cpu', 'tpu') 5.0
     """
     chosen = None if platforms is None else checked_platforms(platforms)
-    step, bound = as_compiled(fn)
+    step, bound = as_compiled(fn, reads_jits=False)  # the artifact must not start to donate
     if bound:
         raise TypeError(
             f"A method cannot be exported with its self. Export {fn.__qualname__} "

@@ -35,6 +35,7 @@ class _Function:
     recompilations: list[str] = field(default_factory=list)
     objects: int = 0
     is_interesting: bool = False
+    ran_alone: bool = False  # whether a call could be verified or profiled
     verdict: str | None = None
     fault: str | None = None  # why its report is missing
     seconds: float = 0  # of a call, if it was profiled
@@ -66,6 +67,8 @@ class Recorder:
         self.disagreed = False
 
     def before_call(self, step: Watched, args: Any, kwargs: Any) -> None:
+        if self._wishes.profiles or self._wishes.verifies:
+            self._function(step).ran_alone = True
         if self._wishes.profiles:
             self._profiler.note_call(step, args, kwargs)
         if not self._wishes.verifies or step.identity in self._seen:
@@ -98,6 +101,11 @@ class Recorder:
 
     def finish(self) -> None:
         self._profiler.finish()
+        wanted = {"verified": self._wishes.verifies, "profiled": self._wishes.profiles}
+        missed = " or ".join(name for name, is_wanted in wanted.items() if is_wanted)
+        for function in self._functions.values():
+            if missed and function.reports and not function.ran_alone:
+                function.verdict = f"Not {missed}: it ran only inside a pmap or the like."
 
     def _profile(self, step: Watched, args: Any, kwargs: Any) -> None:
         function = self._function(step)

@@ -17,6 +17,8 @@ from tracer.gradients.reuse import can_recur, reused
 from tracer.gradients.ties import Ties, tie_rules
 from tracer.ir.graph import Graph
 from tracer.ir.sources import function_name
+from tracer.jit.meeting import meeting
+from tracer.jit.transformed import Compiler
 
 Unconnected = Literal["zero", "none", "error"]
 Gradients = Mapping[Operation, Backward] | None
@@ -47,23 +49,24 @@ def differentiable(
     def build(graph: Graph, closures: Closures | None = None) -> Callable[..., list[Any]]:
         return with_our_derivatives(prepare(graph, rules, name), name, closures)
 
-    def run(captured: Captured) -> Any:
+    def run(captured: Captured, compiler: Compiler | None) -> Any:
         # A user's rule may read anything, so what it gave once is never used again.
         if captured.eager and rules.current() == rules.defaults and can_recur(captured.graph):
-            function = reused(captured.graph, ties, build)
+            function = reused(captured.graph, ties, build, compiler)
         else:
             function = build(captured.graph, captured.closures)
         return captured.finish([jnp.asarray(each) for each in function(*captured.operands)])
 
     def call(*args: Any, **kwargs: Any) -> Any:
         try:
-            captured = capture_call(fn, args, kwargs)
+            with meeting() as met:
+                captured = capture_call(fn, args, kwargs)
         except (*NEEDS_VALUES, ChangedUnderRule) as error:
             if rules.current() and any(map(is_tracer, jax.tree.leaves((args, kwargs)))):
                 raise
             reason = f"{type(error).__name__}: {str(error).splitlines()[0]}"
         else:
-            return run(captured)
+            return run(captured, met.compiler)
         result = fn(*args, **kwargs)  # if the mistake is the user's, this raises JAX's own error
         if any(map(is_tracer, jax.tree.leaves(result))):
             warn(name, f"Skipped masks and stabilisers: it cannot be captured. {reason}")

@@ -15,6 +15,7 @@ import numpy as np
 
 from tracer.ir import compat, hijax
 from tracer.ir.graph import Constant, Graph, Node, Value, map_graph_params
+from tracer.jit.transformed import Compiler
 
 Function = Callable[..., list[Any]]
 
@@ -37,12 +38,18 @@ class _Entry:
 
 
 _entries: OrderedDict[Hashable, _Entry] = OrderedDict()
+_seen = weakref.WeakSet[Any]()  # the bodies that have made up most of a graph
 _lock = threading.Lock()
 
 
-def reused(graph: Graph, settings: Hashable, build: Callable[[Graph], Function]) -> Function:
-    """`build(graph)`, or what it gave for an equal graph. Only a graph that recurs is compiled."""
-    key = (settings, *_describe(graph))
+def reused(
+    graph: Graph, settings: Hashable, build: Callable[[Graph], Function], compiler: Compiler | None
+) -> Function:
+    """`build(graph)`, or what it gave for an equal graph. `compiler` is that of its calls, if ours.
+
+    A graph is compiled once it recurs, or at once if JAX would have had to compile most of it now.
+    """
+    key = (settings, compiler, *_describe(graph))
     if not _is_hashable(key):
         return build(graph)
     with _lock:
@@ -50,19 +57,38 @@ def reused(graph: Graph, settings: Hashable, build: Callable[[Graph], Function])
             _entries.move_to_end(key)
             return function
     function = build(_without_origins(graph))
-    hidden = graph.expanded_size - len(graph.nodes)
-    worthwhile = hidden > len(graph.nodes) + _WORTH_COMPILING
-    bodies = [_identity(body) for node in graph.nodes for body in node.graphs()]
+    function.__name__ = function.__qualname__ = graph.debug_info.func_name
+    bodies = [body for node in graph.nodes if not _has_fixed_rule(node) for body in node.graphs()]
+    largest = max(bodies, key=lambda body: body.expanded_size, default=None)
+    kept = function
+    if compiler:
+        kept = compiler(function, {})
+    elif graph.expanded_size - len(graph.nodes) > len(graph.nodes) + _WORTH_COMPILING:
+        kept = compat.jit(function)
     with _lock:
-        _entries[key] = _Entry(compat.jit(function) if worthwhile else function, bodies)
+        _entries[key] = _Entry(kept, list(map(_identity, bodies)))
         if len(_entries) > _CAPACITY:
             _entries.popitem(last=False)
-    return function
+        if largest is None or 2 * largest.expanded_size <= graph.expanded_size:
+            return function
+        is_new = _identity(largest) not in _seen
+        _seen.add(_identity(largest))
+    return kept if is_new else function
 
 
 def can_recur(graph: Graph) -> bool:
     """JAX wraps the rules of a custom derivative anew at each call, so no two are equal."""
-    return not any(node.op in ("custom_jvp_call", "custom_vjp_call") for node in graph.nodes)
+    custom = (node for node in graph.nodes if node.op in ("custom_jvp_call", "custom_vjp_call"))
+    return all(map(_has_fixed_rule, custom))
+
+
+def _has_fixed_rule(node: Node) -> bool:
+    """Whether it is a function of JAX's that has no options, so that its name says all."""
+    return node.op == "custom_jvp_call" and _name_in_jax(node) in ("relu", "relu6")
+
+
+def _name_in_jax(call: Node) -> str | None:
+    return compat.name_in_jax(call.graphs()[0].debug_info)
 
 
 def _is_hashable(key: Any) -> bool:
@@ -99,6 +125,8 @@ def _describe(graph: Graph) -> list[Hashable]:
 
 
 def _params(node: Node) -> list[Hashable]:
+    if _has_fixed_rule(node):
+        return [_name_in_jax(node)]
     params = hijax.without_original(node).params
     params = map_graph_params(node.op, params, lambda body: id(_identity(body)))
     # As text, because 0.0 == -0.0 and NaN equals nothing.

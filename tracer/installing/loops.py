@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -10,33 +10,52 @@ from jax.extend import core
 
 from tracer.ir import compat
 from tracer.ir.catching import catching
+from tracer.ir.sources import function_name
 from tracer.ir.tracing import Inner, inner_functions
+from tracer.jit.decorator import Compiled
+from tracer.jit.meeting import announce
 from tracer.jit.transformed import Calls, Compiler
 
-LOOPS = ("scan", "while_loop", "fori_loop", "map")
+# With the position and the name of the argument that is their body.
+LOOPS = {
+    "scan": (0, "f"),
+    "while_loop": (1, "body_fun"),
+    "fori_loop": (2, "body_fun"),
+    "map": (0, "f"),
+}
 _CALLS = Calls(most=2048)
 
 
-def compiling_loop(loop: Callable[..., Any], compiler: Compiler) -> Callable[..., Any]:
-    """`loop`, one of `LOOPS`. JAX still traces its body, and finds the same jaxpr where it would
-    have found the same executable. So this compiles again only where JAX would."""
+def compiling_loop(name: str, compiler: Compiler) -> Callable[..., Any]:
+    """One of `LOOPS`. JAX still traces its body, and finds the same jaxpr where it would have
+    found the same executable. So this compiles again only where JAX would."""
+    loop = getattr(jax.lax, name)
 
     @functools.wraps(loop)
     def compiled(*args: Any, **kwargs: Any) -> Any:
         if not _runs_at_once():
+            announce(lambda: cast(Compiled, compiler(loop, {}))._describe_compiler())
             return loop(*args, **kwargs)
-        with inner_functions(Inner.CAPTURED), compat.classic_scans(), catching(caught):
+        handle = functools.partial(caught, _title(name, args, kwargs))
+        with inner_functions(Inner.CAPTURED), compat.classic_scans(), catching(handle):
             return loop(*args, **kwargs)
 
     def caught(
-        primitive: core.Primitive, operands: Sequence[Any], params: Mapping[str, Any]
+        title: str, primitive: core.Primitive, operands: Sequence[Any], params: Mapping[str, Any]
     ) -> Any:
         if primitive.name not in ("scan", "while"):
             return None
         with inner_functions(Inner.OPTIMISED):
-            return _CALLS.compiled(compiler, loop.__name__, primitive, params)(*operands)
+            return _CALLS.compiled(compiler, title, primitive, params)(*operands)
 
     return compiled
+
+
+def _title(loop: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    """Such as `scan(step)`, after the body."""
+    at, keyword = LOOPS[loop]
+    body = args[at] if at < len(args) else kwargs.get(keyword)
+    return f"{loop}({function_name(body)})"
 
 
 def _runs_at_once() -> bool:

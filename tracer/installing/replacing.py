@@ -63,7 +63,7 @@ def replace_with(compiler: Callable[..., Any], *, grad: bool = False, loops: boo
     if loops:
         _replace(jax, "pmap", compiling_pmap(jax.pmap, with_options))
         for name in LOOPS:
-            _replace(jax.lax, name, compiling_loop(getattr(jax.lax, name), with_options))
+            _replace(jax.lax, name, compiling_loop(name, with_options))
     if grad:
         _replace(jax, "grad", gradients.grad)
         _replace(jax, "value_and_grad", gradients.value_and_grad)

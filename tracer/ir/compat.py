@@ -24,6 +24,7 @@ from jax.interpreters import ad, mlir, partial_eval
 
 # Our own code needs JAX's jit even after a user has written `jax.jit = tracer.compile`.
 jit = jax.jit
+_JIT_TYPE = type(jit(lambda: None))
 
 # Up to 0.10 a ClosedJaxpr wraps a Jaxpr and its constants. Later they are one class.
 AnyJaxpr = Any
@@ -133,6 +134,13 @@ def dispatch_counter(jitted: Any) -> Callable[[], int]:
     return getattr(jitted, "_cache_size", lambda: 0)
 
 
+def options_of_jit(fn: Any) -> dict[str, Any]:
+    """Which arguments are static and which donated, if `fn` is a `jax.jit` and JAX still tells."""
+    info = getattr(fn, "_jit_info", None) if isinstance(fn, _JIT_TYPE) else None
+    names = ("static_argnums", "static_argnames", "donate_argnums", "donate_argnames")
+    return {name: given for name in names if (given := getattr(info, name, None))}
+
+
 def keep_executables_in(store: Any) -> None:
     """Have JAX's persistent cache use the `get` and `put` of `store` from now on."""
     reset = _internal("compilation_cache", "reset_cache", "enable_cache")
@@ -240,6 +248,13 @@ def transformation_of(trace: Any) -> str | None:
         return "vmap"
     linearising = _internal("interpreters.ad", "LinearizeTrace", feature)
     return "jvp" if isinstance(trace, ad.JVPTrace | linearising) else None
+
+
+def is_staging(trace: Any) -> bool:
+    """Whether `trace`, or one beneath it, writes a jaxpr."""
+    while trace is not None and not only_records(trace):
+        trace = getattr(trace, "parent_trace", None)
+    return trace is not None
 
 
 def evaluates_beneath(trace: Any) -> bool:

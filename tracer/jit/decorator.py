@@ -19,6 +19,7 @@ from tracer.ir.compat import at_top_level, dispatch_counter, jit
 from tracer.ir.sources import function_name
 from tracer.ir.tracing import Inner, inner_functions
 from tracer.jit.arguments import named
+from tracer.jit.meeting import announce
 from tracer.jit.placement import Arguments, MeshPlacement, config_in_force
 from tracer.jit.recompiling import RecompilationWarning
 from tracer.jit.staging import (
@@ -166,6 +167,10 @@ class Compiled:
         """For what a transformation makes of this function."""
         return _Alike(self.options)
 
+    def _describe_compiler(self) -> tuple[Options, Compiler | None]:
+        self._read_flags()
+        return self.options, self._alike() if self._spmd is None else None
+
     def _note_call(self, args: Any, kwargs: Any) -> None:
         if at_top_level():
             arguments = named(self.fn, self.jit_options, args, kwargs)
@@ -223,6 +228,8 @@ class Compiled:
         jits = self._jits
         if not at_top_level():
             mode = inner_functions.value
+            if mode is Inner.PLAIN:
+                announce(self._describe_compiler)
             if mode is Inner.PLAIN or (mode is Inner.CAPTURED and self.options == Options()):
                 return self._plain, arguments
             if runs and jits.shared.compiler and can_be_transformed(find_top_trace(())):

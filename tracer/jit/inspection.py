@@ -8,7 +8,7 @@ from typing import Any
 import jax
 from jax.tree_util import PyTreeDef
 
-from tracer.ir.compat import at_top_level, jit
+from tracer.ir.compat import at_top_level, jit, options_of_jit
 from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import as_function
 from tracer.ir.printer import format_graph
@@ -60,7 +60,7 @@ def capture(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CapturedGra
     """The graph of `fn` on these arguments, before any rewrite. Print it, or call it like `fn`.
 
     Nothing runs, so arguments may be `jax.ShapeDtypeStruct`s. For static arguments, pass a
-    function that was compiled with them.
+    function that was compiled with them, by `compile` or `jax.jit`.
 
     >>> graph = tracer.capture(lambda x: jnp.sin(x) + 1, jnp.zeros(2))
     >>> [node.op for node in graph.nodes]
@@ -76,11 +76,19 @@ def capture(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> CapturedGra
     return probe.graph
 
 
-def as_compiled(fn: Callable[..., Any]) -> tuple[Compiled, tuple[Any, ...]]:
-    """`fn` compiled, if it is not yet, and the `self` to pass it if it is a compiled method."""
-    if isinstance(fn, types.MethodType) and isinstance(fn.__func__, Compiled):
-        return fn.__func__, (fn.__self__,)
-    return (fn if isinstance(fn, Compiled) else compile(fn)), ()
+def as_compiled(
+    fn: Callable[..., Any], reads_jits: bool = True
+) -> tuple[Compiled, tuple[Any, ...]]:
+    """`fn` compiled, if it is not yet, and the `self` to pass it if it is a compiled method.
+
+    With `reads_jits`, a `jax.jit` keeps its static and its donated arguments.
+    """
+    own, bound = (fn.__func__, (fn.__self__,)) if isinstance(fn, types.MethodType) else (fn, ())
+    if isinstance(own, Compiled):
+        return own, bound
+    if reads_jits and (options := options_of_jit(own)):
+        return compile(own, **options), bound
+    return compile(fn), ()
 
 
 class _Probe(Staged):

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from lowering.native import Draft, UnsupportedError, why_unavailable
 from tracer.compiler.native.estimates import FACTORISATIONS, HIDDEN_LOOPS, Cost, Estimator
@@ -135,8 +135,7 @@ class _Chooser:
             costs = [estimator.of_node(node, graph) for node in inside]
             total = sum(costs, Cost())
             if inside and self._is_worth_a_look((total.in_xla - total.native) * runs):
-                gains = [cost.in_xla - cost.native for cost in costs]
-                site.visit(inside[gains.index(max(gains))])
+                site.visit(_most_gaining(inside, graph, estimator))
                 body, operands = extract(inside, graph, shared, uses)
                 if draft := self._draft(body, total, runs, site, is_batch=batch is not None):
                     inside = [native_node(body, draft, operands, site.node)]
@@ -233,3 +232,16 @@ def _why_not(node: Node, around: Graph) -> str | None:
     except UnsupportedError as error:
         return f"{node.op} ({error})"
     return None
+
+
+def _most_gaining(nodes: Sequence[Node], graph: Graph, estimator: Estimator) -> Node:
+    """It stands for its region in reports. A gradient takes the line of its costliest part."""
+
+    def gain(node: Node) -> float:
+        cost = estimator.of_node(node, graph)
+        return cost.in_xla - cost.native
+
+    best = max(nodes, key=gain)
+    if best.op != "tracer_derived" or not (body := best.graphs()[0]).nodes:
+        return best
+    return replace(best, source=_most_gaining(body.nodes, body, estimator).source)
