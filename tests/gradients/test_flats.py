@@ -75,6 +75,29 @@ FLAT = {
     "empty pair": (lambda x: exp(logaddexp(x[0], x[1])), [-inf, -inf], [0, 0]),
     "fixed weights": (lambda x: exp(log(exp(x) @ array([[0.0, 1], [0, 2]]))), [0.0, 0], [1, 2]),
     "base two": (lambda x: 2 ** jnp.logaddexp2(*x), [[-inf, 0], [-inf, 0]], [[0, np.log(2)]] * 2),
+    "a pair of infinities": (lambda x: exp(-logaddexp(x + inf, x + inf)) + x, 1.0, 1),
+    "pairs under vmap": (
+        lambda x: exp(jax.vmap(logaddexp)(x, array([-inf, 0]))),
+        [[-inf, 0], [0, 0]],
+        [[0, 1], [1, 1]],
+    ),
+    "log2": (lambda x: 2 ** jnp.log2((2**x).sum(1)), [[-inf], [0]], [[0], [np.log(2)]]),
+    "Python's sum": (lambda x: exp(log(sum(map(exp, x.T)))), [[-inf], [0]], [[0], [1]]),
+    "segments": (
+        lambda x: exp(log(jax.ops.segment_sum(exp(x)[::-1], array([0, 1]), 3))),
+        [-inf, 0],
+        [0, 1],
+    ),
+    "saturated sigmoid": (
+        lambda x: maximum(log(2 * jax.nn.sigmoid(x @ EYE)), -50),
+        [-200.0, 0],
+        [0, 0.5],
+    ),
+    "infinite data after a layer": (
+        lambda x: jnp.min((x @ EYE - array([inf, 1])) ** 2),
+        [0.0, 2],
+        [0, 2],
+    ),
     "large empty sum": (lambda x: exp(log(exp(jnp.full((512, 2048), -inf) + x).sum(1))), 1.0, 0),
 }
 # Nothing here is flat, so that a zero would be wrong.
@@ -210,6 +233,53 @@ def test_inside_shard_map(name):
     mesh = jax.sharding.Mesh(jax.devices()[:1], ("data",))
     mapped = jax.shard_map(fn, mesh=mesh, in_specs=jax.P("data"), out_specs=jax.P("data"))
     np.testing.assert_allclose(jax.jit(tracer.grad(summed(mapped)))(array(x)), expected)
+
+
+PAIRWISE = {
+    "logaddexp": logaddexp,
+    "logaddexp2": jnp.logaddexp2,
+    "maximum": lambda a, b: maximum(sqrt(a), b),
+    "clip": lambda a, b: relu(log(a)).clip(0.1, b),
+    "weighted": lambda a, b: logsumexp(a, -1, b=b, keepdims=True),
+    "product": lambda a, b: log(exp(a) * b),
+}
+
+
+@pytest.mark.parametrize("name", PAIRWISE)
+def test_operands_that_vmap_or_shard_map_lines_up_keep_the_gradient_of_jax(name):
+    fn, mesh = PAIRWISE[name], jax.sharding.Mesh(jax.devices()[:2], ("data",))
+    specs = {"in_specs": (jax.P("data"), jax.P()), "out_specs": jax.P("data")}
+
+    def loss(a, b):
+        results = [
+            jax.vmap(fn, (0, 1))(a, b),
+            jax.vmap(fn, (1, None))(a, b[0]),
+            jax.vmap(lambda row, one: fn(row, one[None]))(a, b[0]),
+            jax.shard_map(fn, mesh=mesh, **specs)(a, b[0]),
+        ]
+        return sum(jnp.square(each).sum() for each in results)
+
+    args = exp(normal(4, 4)), exp(normal(4, 4, seed=1))
+    found, expected = (jax.jit(grad(loss, (0, 1)))(*args) for grad in (tracer.grad, jax.grad))
+    assert_same(found, expected, rtol=1e-5)
+
+
+def test_an_empty_sum_that_is_known_while_compiling():
+    gradient = tracer.grad(lambda x: logaddexp(logaddexp(x[0] - inf, x[1] - inf), x[2] * x[1]))
+    np.testing.assert_allclose(jax.jit(lambda: gradient(array([1.0, 2, 3])))(), [0, 3, 2])
+
+
+def test_learnt_transitions_that_a_scan_closes_over():
+    allowed = np.eye(4, dtype=bool) | np.eye(4, k=1, dtype=bool)
+
+    def likelihood(logits, scores, floor):
+        moves = jax.nn.softmax(where(allowed, logits, floor))
+        first = array([0, floor, floor, floor])
+        return logsumexp(lax.scan(lambda a, s: (log(exp(a) @ moves) + s, None), first, scores)[0])
+
+    args = normal(4, 4), normal(5, 4)
+    found = jax.jit(lambda *x: tracer.grad(likelihood, (0, 1))(*x, -inf))(*args)
+    assert_same(found, jax.jit(jax.grad(likelihood, (0, 1)))(*args, -30.0), rtol=1e-4)
 
 
 def test_a_pullback_stays_linear():

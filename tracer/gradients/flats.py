@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Callable, Sequence
 
+from tracer.gradients.exponentials import Terms, sums_passed_in
 from tracer.gradients.hazards import Hazards
 from tracer.gradients.log_sums import opened_logsumexp, with_flat_empty_sum
 from tracer.gradients.losers import with_losers_dropped
@@ -24,13 +25,12 @@ def with_flat_places(graph: Graph, active: Sequence[Value]) -> Graph:
         return [node] if averaged.issuperset(node.outputs) else opened_logsumexp(node)
 
     graph = _expanded(graph, lambda _: opened)
-    hazards = Hazards(graph, active)
+    hazards, sums = Hazards(graph, active), sums_passed_in(graph)
     is_loss = not any(value.shape for value in graph.outputs if hazards.moves(value))
     is_cotangent_finite = is_loss and not hazards.any_steep
 
     def changes_in(body: Graph) -> Callable[[Node], list[Node]]:
-        producers = {value: node for node in body.nodes for value in node.outputs}
-        differentiated = _differentiated(body)
+        terms, differentiated = Terms(body, sums), _differentiated(body)
 
         def change(node: Node) -> list[Node]:
             if differentiated.isdisjoint(node.outputs):
@@ -38,7 +38,7 @@ def with_flat_places(graph: Graph, active: Sequence[Value]) -> Graph:
             nodes = with_losers_dropped(node, hazards, is_cotangent_finite)
             if nodes != [node] or averaged.issuperset(node.outputs):
                 return nodes
-            return with_flat_empty_sum(node, body, producers, hazards)
+            return with_flat_empty_sum(node, body, terms, hazards)
 
         return change
 

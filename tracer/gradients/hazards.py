@@ -23,7 +23,7 @@ _MOST_NARROW = 8  # units of a layer, all of which may well lose at once
 _PRODUCTS = frozenset({"dot_general", "conv_general_dilated"})
 _NARROWING = ops.REDUCTIONS | ops.CUTS | ops.PICKS
 _OVERFLOW = frozenset({"exp", "exp2", "expm1", "sinh", "cosh"})
-_SMOOTH_IF_POSITIVE = frozenset({"sqrt", "rsqrt", "cbrt", "log", "log1p", "pow"})
+_SMOOTH_IF_POSITIVE = frozenset({"sqrt", "rsqrt", "cbrt", "log", "log2", "log1p", "pow"})
 _KEEP_POSITIVE = ops.KEEP_CONSTANTS | ops.SCALINGS | {"reduce_sum", "sqrt", "abs"}
 # Their derivatives are finite wherever their operands are.
 TAME = ops.SINGLE_INSTRUCTIONS | ops.REARRANGEMENTS | ops.COPIES | ops.PICKS | ops.CUTS | ops.JOINS
@@ -100,7 +100,7 @@ class Hazards:
             return self._after_product(node, traits)
         if node.op in _NARROWING and node.outputs[0].shape != node.inputs[0].shape:
             traits &= ~Trait.WIDE
-        if node.op in _OVERFLOW:
+        if node.op in _OVERFLOW or self._adds_data(node, producers):
             return traits | Trait.UNBOUNDED
         for value in _singular_operands(node, producers):
             if self.moves(value):
@@ -108,6 +108,16 @@ class Hazards:
             elif value.shape:
                 traits |= Trait.UNBOUNDED
         return traits
+
+    def _adds_data(self, node: Node, producers: Mapping[Value, Node]) -> bool:
+        """Whether it brings in an infinite constant, or an array of data that may hold one."""
+        if node.op not in ("add", "sub", "select_n"):
+            return False
+        for value in node.inputs:
+            is_data = value.is_inexact and not self.of(value) & (Trait.MOVES | Trait.LAYERED)
+            if is_data and _may_be_infinite(value, node.outputs[0], producers):
+                return True
+        return False
 
     def _after_product(self, node: Node, traits: Trait) -> Trait:
         found = (traits & Trait.MOVES) | Trait.LAYERED
@@ -129,6 +139,16 @@ class Hazards:
                 self._traits[value] = self.of(value) | added
                 changed = True
         return changed
+
+
+def _may_be_infinite(data: Value, result: Value, producers: Mapping[Value, Node]) -> bool:
+    """An unknown array that is broadcast is taken for a frozen bias."""
+    is_full = data.shape == result.shape
+    while (node := producers.get(data)) and node.op in ops.KEEP_CONSTANTS:
+        data = node.inputs[0]
+    if isinstance(data, Constant) and (data.literal or isinstance(data.data, np.ndarray)):
+        return bool(np.isinf(np.asarray(data.data)).any())
+    return is_full and data.size == result.size
 
 
 def _units(product: Node, side: int) -> int:
@@ -167,7 +187,7 @@ def _looks_positive(value: Value, producers: Mapping[Value, Node], depth: int) -
     node = producers.get(value)
     if node is None or not depth:
         return False
-    if node.op in ("exp", "exp2", "logistic"):
+    if node.op in ("exp", "exp2"):
         return True
     operands = node.inputs
     if node.op == "add":

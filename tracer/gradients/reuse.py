@@ -84,7 +84,10 @@ def can_recur(graph: Graph) -> bool:
 
 def _has_fixed_rule(node: Node) -> bool:
     """Whether it is a function of JAX's that has no options, so that its name says all."""
-    return node.op == "custom_jvp_call" and _name_in_jax(node) in ("relu", "relu6")
+    if node.op != "custom_jvp_call" or _name_in_jax(node) not in ("relu", "relu6"):
+        return False
+    inner = {each.op for body in node.graphs()[0].walk() for each in body.nodes}
+    return inner <= {"jit", "max", "min", "convert_element_type"}  # vmap may have moved axes there
 
 
 def _name_in_jax(call: Node) -> str | None:
