@@ -181,3 +181,53 @@ def test_a_wrong_signature_says_what_a_rule_gets():
 def test_ready_rules(mode, rule, expected):
     gradient = tracer.grad(lambda x: jax.nn.relu(x) @ array([3.0, -4, 3]), gradients={"relu": rule})
     np.testing.assert_allclose(mode(gradient)(array([1.0, 1, -1])), expected, rtol=1e-6)
+
+
+def product_rule(cotangent, output, a, b):
+    return cotangent * b, cotangent * a
+
+
+def per_example_sum(cotangent, output, x):
+    return cotangent * x.sum() * jnp.ones_like(x)
+
+
+@modes
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(("fn", "inside"), [(jnp.logaddexp, jax.jit), (jnp.hypot, lambda fn: fn)])
+@pytest.mark.parametrize(
+    ("in_axes", "shapes"),
+    [((0, 1), [(3, 3), (3, 3)]), ((0, 0), [(3, 3), (3,)]), ((None, 0), [(3,), (3,)])],
+)
+def test_a_rule_under_vmap_gets_operands_that_line_up(mode, inside, fn, in_axes, shapes):
+    a, b = (1 + abs(normal(*shape, seed=at)) for at, shape in enumerate(shapes))
+    weights = jnp.arange(9.0).reshape(3, 3)
+
+    def loss_of(fn):
+        return lambda a, b: (jax.vmap(inside(lambda a, b: fn(a, b)), in_axes)(a, b) * weights).sum()
+
+    found = mode(tracer.grad(loss_of(fn), (0, 1), gradients={fn: product_rule}))(a, b)
+    assert_same(found, jax.grad(loss_of(jnp.multiply), (0, 1))(a, b), rtol=1e-5)
+
+
+@modes
+def test_a_rule_that_gets_a_batch_is_warned_of_and_the_repair_works(mode):
+    x, rules = normal(2, 3), {jnp.linalg.norm: per_example_sum}
+    with pytest.warns(UserWarning, match=r"test_rules.py:\d+.*'norm' is called under vmap"):
+        mode(
+            tracer.grad(
+                lambda x: jax.vmap(jnp.linalg.norm)(x)[0], gradients={"norm": lambda c, y, x: x}
+            )
+        )(x)
+    repaired = jax.vmap(tracer.differentiable(jnp.linalg.norm, gradients=rules))
+    found = mode(tracer.grad(lambda x: repaired(x).sum()))(x)
+    assert_same(found, jnp.broadcast_to(x.sum(1, keepdims=True), x.shape))
+
+
+@modes
+@pytest.mark.filterwarnings("error")
+def test_no_warning_for_an_outer_vmap_or_an_elementwise_function(mode):
+    x = normal(2, 3)
+    outer = jax.vmap(tracer.grad(jnp.linalg.norm, gradients={"norm": per_example_sum}))
+    assert_same(mode(outer)(x), jnp.broadcast_to(x.sum(1, keepdims=True), x.shape))
+    inner = tracer.grad(lambda x: jax.vmap(jax.nn.relu, 1)(x).sum(), gradients={"relu": tripled})
+    assert_same(mode(inner)(x), jnp.full_like(x, 3))

@@ -13,7 +13,7 @@ from typing import Any
 import jax
 import numpy as np
 from jax import lax
-from jax.extend import core
+from jax.extend import core, source_info_util
 
 from tracer.gradients.closures import (
     Closures,
@@ -109,7 +109,7 @@ def _record(fn: Callable[..., Any], arguments: Any) -> Captured:
         arguments = jax.tree.unflatten(
             tree, [recorder.lift(x) if is_float(x) else x for x in leaves]
         )
-    with core.set_current_trace(recorder):
+    with core.set_current_trace(recorder), source_info_util.reset_name_stack():
         tracers, finish = _split(fn(arguments))
     graph, operands, closures = recorder.finish(tracers)
     return Captured(graph, operands, closures, finish, eager=True)

@@ -15,6 +15,7 @@ from tracer.gradients.adapter import with_rule
 from tracer.gradients.masked import has_own_derivative, is_masked
 from tracer.gradients.primitives import derived_p
 from tracer.gradients.ties import is_part_of_formula
+from tracer.gradients.vmapped import is_under_vmap, with_rule_under_vmap
 from tracer.ir.graph import Graph, Node
 from tracer.ir.ops import JAX_PRIMITIVES
 from tracer.ir.sources import function_name
@@ -75,25 +76,28 @@ class Rules:
         rules, seen = self.current(), set[str]()
 
         @functools.cache
-        def visit(body: Graph, in_formula: bool = False) -> Graph:
-            nodes = [attach_to(node, body, in_formula) for node in body.nodes]
+        def visit(body: Graph, in_formula: bool = False, in_vmap: bool = False) -> Graph:
+            nodes = [x for node in body.nodes for x in attach_to(node, body, in_formula, in_vmap)]
             return body.with_body(nodes, body.outputs)
 
-        def attach_to(node: Node, body: Graph, in_formula: bool) -> Node:
+        def attach_to(node: Node, body: Graph, in_formula: bool, in_vmap: bool) -> list[Node]:
             if node.primitive is derived_p and not is_masked(node):
                 seen.add(operation_name(node))  # an inner function's own rule stands
-                return node
+                return [node]
             name = operation_name(node)
             seen.add(name)
             if self.defaults and (name in self.defaults or node.op == "jit"):
                 in_formula = in_formula or is_part_of_formula(node)
+            in_vmap = bool(node.graphs()) and (in_vmap or is_under_vmap(node))
             applies = name in rules and not (in_formula and rules[name] is self.defaults.get(name))
             if applies and any(value.is_inexact for value in node.outputs):
                 node.map_graphs(visit)  # what it hides still counts as seen
-                return with_rule(node, name, rules[name], body.debug_info)
+                if in_vmap and (node.op == "jit" or has_own_derivative(node)):
+                    return with_rule_under_vmap(node, name, rules[name], body.debug_info)
+                return [with_rule(node, name, rules[name], body.debug_info)]
             if has_own_derivative(node):
-                return node
-            return node.map_graphs(lambda each: visit(each, in_formula))
+                return [node]
+            return [node.map_graphs(lambda each: visit(each, in_formula, in_vmap))]
 
         attached = visit(graph) if rules else graph
         for name in self._spelled:

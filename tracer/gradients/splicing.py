@@ -22,7 +22,8 @@ def traced_before(
         body = as_classic(trace_graph(fn, [each.type for each in operands]))
     given = dict(zip(body.inputs, operands, strict=True))
     nodes = [each.with_inputs([given.get(x, x) for x in each.inputs]) for each in body.nodes]
-    return [replace(each, source=node.source) for each in nodes], list(body.outputs)
+    results = [given.get(each, each) for each in body.outputs]
+    return [replace(each, source=node.source) for each in nodes], results
 
 
 def with_axes_of(node: Node) -> AbstractContextManager[Any]:
