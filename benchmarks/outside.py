@@ -23,7 +23,6 @@ from benchmarks.measure import warm_up_compilers
 
 Function = Callable[..., Any]
 _TURNS, _CALLS = 9, 5
-_COLD_TURNS = 3
 _VMAPPED = 4
 
 
@@ -71,9 +70,9 @@ def transformations() -> Iterator[str]:
             yield f"{name}, {title}: outermost {best:.2f}, in a jit {jitted:.2f}, bare {eager:.2f}"
 
 
-def _cold_ratio(base: Callable[[], Any], other: Callable[[], Any]) -> float:
+def _cold_ratio(base: Callable[[], Any], other: Callable[[], Any], turns: int) -> float:
     times: dict[Callable[[], Any], list[float]] = {base: [], other: []}
-    for _ in range(_COLD_TURNS):
+    for _ in range(turns):
         for call, taken in times.items():
             jax.clear_caches()
             gc.collect()
@@ -99,7 +98,7 @@ def _first_call(compiler: Function, case: Case) -> Callable[[], Any]:
 def idle_first_calls() -> Iterator[str]:
     for depth in (3, 20):
         case = _mlp(depth)
-        ratio = _cold_ratio(_first_call(jax.jit, case), _first_call(tracer.compile, case))
+        ratio = _cold_ratio(_first_call(jax.jit, case), _first_call(tracer.compile, case), turns=25)
         count = len(tracer.explain(case.fn, *case.args).rewrites)
         yield f"MLP of {depth} layers, {count} rewrites: first call {ratio:.2f}x jax.jit's"
 
@@ -113,7 +112,7 @@ def verifications() -> Iterator[str]:
     }
     for name, case in cases.items():
         verified = _first_call(lambda fn: lambda *args: tracer.verify(fn, *args), case)
-        ratio = _cold_ratio(_first_call(tracer.compile, case), verified)
+        ratio = _cold_ratio(_first_call(tracer.compile, case), verified, turns=3)
         yield f"{name}: verify takes {ratio:.2f}x a first call"
 
 

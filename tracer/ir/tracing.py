@@ -13,7 +13,7 @@ from tracer.ir import compat
 from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import as_function, from_jaxpr
 
-_QUICK_TO_REPLAY = 500  # nodes
+_QUICK_TO_REPLAY = 100  # nodes
 
 
 class Inner(enum.IntEnum):

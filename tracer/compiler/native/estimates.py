@@ -1,6 +1,7 @@
 """What an operation costs under XLA and in a kernel, and whether a kernel should take it at all."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import jax
@@ -66,6 +67,7 @@ class Estimator:
         self._machine, self._batch, self._refused = machine, batch, refused
         self._graphs: dict[tuple[Graph, bool], Cost] = {}
         self._nodes: dict[tuple[Node, bool], Cost] = {}
+        self._kinds: dict[Hashable, Cost] = {}
 
     def of_graph(self, graph: Graph, is_rare: bool = False) -> Cost:
         """`is_rare` says that it lies in a branch that may well never be taken."""
@@ -81,10 +83,10 @@ class Estimator:
             if node.graphs():
                 cost = self._of_bodies(node, graph, is_rare)
             elif all(value.is_static for value in node.inputs + node.outputs):
-                cost = self._of_operation(node)
+                cost = self._of_kind(node)
             if is_call(node):  # the operation inside tells a user more than the call does
                 obstacle = cost.obstacle or obstacle
-            self._nodes[node, is_rare] = Cost(obstacle=obstacle) + cost
+            self._nodes[node, is_rare] = Cost(obstacle=obstacle) + cost if obstacle else cost
         return self._nodes[node, is_rare]
 
     def is_large(self, value: Value) -> bool:
@@ -134,6 +136,15 @@ class Estimator:
     def _batch_of_loop(node: Node) -> int:
         (goes_on,) = node.params["cond_jaxpr"].outputs
         return goes_on.size if goes_on.is_static else 1
+
+    def _of_kind(self, node: Node) -> Cost:
+        """Most of a large graph is the same few elementwise operations on the same few types."""
+        if node.op not in ops.ELEMENTWISE:
+            return self._of_operation(node)
+        kind = (node.op, *[(x.type.shape, x.type.dtype) for x in node.inputs + node.outputs])
+        if kind not in self._kinds:
+            self._kinds[kind] = self._of_operation(node)
+        return self._kinds[kind]
 
     def _of_operation(self, node: Node) -> Cost:
         machine, op = self._machine, node.op
@@ -237,8 +248,7 @@ class Estimator:
 def _is_covered(value: Value) -> bool:
     if not value.is_static:
         return False
-    is_key = jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return is_key or value.dtype in _ELEMENT_TYPES
+    return value.dtype in _ELEMENT_TYPES or jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
 
 
 def _may_be_rare(cond: Node, graph: Graph) -> bool:

@@ -66,6 +66,10 @@ def _signature(node: Node) -> Hashable:
     return (node.op, params, node.context, *(x.type for x in values))
 
 
+def _is_literal(value: Value) -> bool:
+    return isinstance(value, Constant) and value.literal
+
+
 def _is_recurrence(loop: Loop) -> bool:
     """False for independent branches, even if a step was taken to start in the middle of one."""
     sources, order = iter(loop.sources), graphlib.TopologicalSorter[int]()
@@ -151,7 +155,7 @@ class Repetitions:
 
     def _source(self, value: Value, later: Value, first: int, period: int) -> Origin:
         """`later` is what the next step reads in place of `value`."""
-        if all(isinstance(x, Constant) and x.literal for x in (value, later)):
+        if _is_literal(value) and _is_literal(later):
             return Origin("constant")
         if value is later:
             is_ready = value not in self.made_at or self.made_at[value][0] < first
