@@ -20,6 +20,9 @@ from benchmarks import vision
 from benchmarks.case import Case, Data, adam_case
 from benchmarks.corpus.programs import dynamax_kalman, flax_resnet
 from benchmarks.measure import warm_up_compilers
+from tracer.compiler.options import Options
+from tracer.compiler.planning import plan
+from tracer.rewrites.target import Target
 
 Function = Callable[..., Any]
 _TURNS, _CALLS = 9, 5
@@ -95,12 +98,25 @@ def _first_call(compiler: Function, case: Case) -> Callable[[], Any]:
     return lambda: compiler(lambda *args: case.fn(*args))(*case.args)
 
 
+def _passes(case: Case) -> Callable[[], Any]:
+    """Each turn gets a graph of its own, because passes remember the graphs that they have seen."""
+    graphs = [tracer.capture(case.fn, *case.args) for _ in range(_TURNS)]
+    count = len(graphs[0].inputs)
+    layouts, donated = (None,) * count, (False,) * count
+    target = Target("cpu", "relaxed", layouts, donated, partitioned=False, outermost=True)
+    return lambda: plan(graphs.pop(), target, Options())
+
+
 def idle_first_calls() -> Iterator[str]:
     for depth in (3, 20):
         case = _mlp(depth)
         ratio = _cold_ratio(_first_call(jax.jit, case), _first_call(tracer.compile, case), turns=25)
         count = len(tracer.explain(case.fn, *case.args).rewrites)
-        yield f"MLP of {depth} layers, {count} rewrites: first call {ratio:.2f}x jax.jit's"
+        passes = _cold_ratio(_first_call(jax.jit, case), _passes(case), turns=_TURNS)
+        yield (
+            f"MLP of {depth} layers, {count} rewrites: first call {ratio:.2f}x jax.jit's, "
+            f"of which the passes {passes:.2f}"
+        )
 
 
 def verifications() -> Iterator[str]:
