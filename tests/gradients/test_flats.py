@@ -372,3 +372,20 @@ def test_a_random_contest_agrees_with_its_twin(seed):
     found, expected = map(gradient, contests)
     assert np.isfinite(expected).all()
     assert_same(found, expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("mode", [lambda fn: fn, jax.jit], ids=["eager", "jit"])
+@pytest.mark.parametrize("body", [jax.nn.relu, jax.nn.relu.fun, jax.nn.relu6.fun])
+def test_a_users_derivative_for_jaxs_relu_is_kept(mode, body):
+    x = jnp.array([-1.0, 0.5, 2.0])
+    straight = jax.custom_jvp(body)
+    straight.defjvps(lambda tangent, output, x: tangent)
+    for fn in (straight, jax.nn.relu, straight, jax.nn.relu):
+        for loss in (lambda x, fn=fn: fn(x).sum(), lambda x, fn=fn: fn(jnp.cbrt(x)).sum()):
+            np.testing.assert_allclose(mode(tracer.grad(loss))(x), jax.grad(loss)(x), rtol=1e-6)
+
+
+def test_a_users_derivative_for_jaxs_logaddexp_is_kept():
+    summed = jax.custom_jvp(jnp.logaddexp)
+    summed.defjvp(lambda operands, tangents: (summed(*operands), 5 * sum(tangents)))
+    assert tracer.grad(summed, (0, 1))(1.0, 2.0) == (5, 5)

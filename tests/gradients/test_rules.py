@@ -231,3 +231,19 @@ def test_no_warning_for_an_outer_vmap_or_an_elementwise_function(mode):
     assert_same(mode(outer)(x), jnp.broadcast_to(x.sum(1, keepdims=True), x.shape))
     inner = tracer.grad(lambda x: jax.vmap(jax.nn.relu, 1)(x).sum(), gradients={"relu": tripled})
     assert_same(mode(inner)(x), jnp.full_like(x, 3))
+
+
+def test_an_operand_that_only_the_rule_reads_is_warned_of_under_vmap():
+    scaled = jax.jit(lambda x, scale: x)
+    rules = {scaled: lambda cotangent, output, x, scale: (cotangent * scale, None)}
+    gradient = tracer.grad(lambda x, scale: jax.vmap(scaled)(x, scale).sum(), gradients=rules)
+    with pytest.warns(UserWarning, match="is called under vmap"):
+        gradient(jnp.ones((2, 2)), jnp.ones(2))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("fn", [jax.nn.elu, jax.nn.hard_tanh])
+def test_a_rule_follows_an_axis_that_vmap_moved(fn):
+    weights, rules = normal(2, 3), {fn: straight_through}
+    found = tracer.grad(lambda x: (jax.vmap(fn, 1, 1)(x) * weights).sum(), gradients=rules)(weights)
+    assert_same(found, weights)

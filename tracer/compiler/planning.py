@@ -14,6 +14,7 @@ from typing import Any
 
 from tracer.compiler.options import Options
 from tracer.compiler.pipeline import Pipeline, warn_of_faults
+from tracer.compiler.restrictions import restricted
 from tracer.ir import compat
 from tracer.ir.cleanup import remove_dead_code
 from tracer.ir.graph import Constant, Graph, Node, Value
@@ -51,6 +52,8 @@ class Plan:
 
 
 def plan(graph: Graph, target: Target, options: Options) -> Plan:
+    if (narrower := restricted(options, graph)) != options:
+        options, target = narrower, replace(target, numerics=narrower.numerics)
     pipeline = Pipeline(options)
     try:
         with _collector_paused():

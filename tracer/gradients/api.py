@@ -13,7 +13,7 @@ from tracer.gradients.closures import Closures, is_tracer
 from tracer.gradients.connections import ConnectionWatch
 from tracer.gradients.preparing import prepare, warn, with_our_derivatives
 from tracer.gradients.registry import Backward, Operation, Rules
-from tracer.gradients.reuse import can_recur, reused
+from tracer.gradients.reuse import reused
 from tracer.gradients.ties import Ties, tie_rules
 from tracer.ir.graph import Graph
 from tracer.ir.sources import function_name
@@ -51,7 +51,7 @@ def differentiable(
 
     def run(captured: Captured, compiler: Compiler | None) -> Any:
         # A user's rule may read anything, so what it gave once is never used again.
-        if captured.eager and rules.current() == rules.defaults and can_recur(captured.graph):
+        if captured.may_recur and rules.current() == rules.defaults:
             function = reused(captured.graph, ties, build, compiler)
         else:
             function = build(captured.graph, captured.closures)

@@ -24,6 +24,7 @@ from tracer.gradients.closures import (
 )
 from tracer.gradients.intercepting import intercepted
 from tracer.gradients.recording import Recorder, UsesRefs
+from tracer.gradients.reuse import can_recur
 from tracer.ir import compat
 from tracer.ir.graph import Graph
 from tracer.ir.jaxprs import from_jaxpr
@@ -44,7 +45,7 @@ class Captured:
     operands: Sequence[Any]
     closures: Closures
     finish: Callable[[Sequence[Any]], Any]  # from the graph's results to the function's
-    eager: bool
+    may_recur: bool  # whether it is eager, and a later call may give an equal graph
 
 
 def capture_call(
@@ -99,7 +100,7 @@ def _stage(fn: Callable[..., Any], arguments: Any) -> Captured:
     graph = with_constants_as_inputs(traced, closed_over)
     operands = {value: x.data for value, x in zip(graph.inputs, closed_over, strict=True)}
     closures = closures_of(graph, jaxpr, operands)
-    return Captured(graph, list(operands.values()), closures, finishers[0], eager=False)
+    return Captured(graph, list(operands.values()), closures, finishers[0], may_recur=False)
 
 
 def _record(fn: Callable[..., Any], arguments: Any) -> Captured:
@@ -112,7 +113,7 @@ def _record(fn: Callable[..., Any], arguments: Any) -> Captured:
     with core.set_current_trace(recorder), source_info_util.reset_name_stack():
         tracers, finish = _split(fn(arguments))
     graph, operands, closures = recorder.finish(tracers)
-    return Captured(graph, operands, closures, finish, eager=True)
+    return Captured(graph, operands, closures, finish, can_recur(graph, recorder.relus))
 
 
 def _apart_from_modules(fn: Callable[..., Any], arguments: Any) -> tuple[Any, Any, Any]:

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import numpy as np
 
 from tracer.gradients.markers import Reach
-from tracer.ir import ops
+from tracer.ir import compat, ops
 from tracer.ir.graph import Constant, Graph, Node, Value
 
 _LARGEST_EPSILON = 0.01
@@ -197,6 +197,14 @@ def _looks_positive(value: Value, producers: Mapping[Value, Node], depth: int) -
     if node.op in ("add", "max"):
         return any(found)
     return node.op in _KEEP_POSITIVE and all(found)
+
+
+def function_of_jax(call: Node) -> str | None:
+    """The name of a `custom_jvp` of JAX's. A user's around one has that name too, but gets None."""
+    body = call.graphs()[0]
+    if any(node.op == "custom_jvp_call" for each in body.walk() for node in each.nodes):
+        return None
+    return compat.name_in_jax(body.debug_info)
 
 
 def literal_in(value: Value, producers: Mapping[Value, Node]) -> float | None:

@@ -17,7 +17,7 @@ from jax.custom_derivatives import SymbolicZero
 
 from tracer.gradients.adapter import with_rule
 from tracer.gradients.exponentials import Terms
-from tracer.gradients.hazards import Hazards, literal_in
+from tracer.gradients.hazards import Hazards, function_of_jax, literal_in
 from tracer.gradients.splicing import traced_before
 from tracer.ir import compat, ops
 from tracer.ir.cleanup import merge_duplicates, remove_dead_code
@@ -62,7 +62,7 @@ def with_flat_empty_sum(node: Node, graph: Graph, terms: Terms, hazards: Hazards
 
 
 def _with_flat_pair(node: Node, graph: Graph, producers: Mapping[Value, Node]) -> list[Node]:
-    name = compat.name_in_jax(node.graphs()[0].debug_info)
+    name = function_of_jax(node)
     literals = [literal_in(each, producers) for each in node.inputs]
     if name not in _PAIRS or any(each not in (None, -math.inf) for each in literals):
         return [node]

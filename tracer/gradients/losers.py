@@ -6,14 +6,14 @@ An element loses only if another is strictly better, so neither a tie nor a NaN 
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from tracer.gradients.hazards import Hazards
+from tracer.gradients.hazards import Hazards, function_of_jax
 from tracer.gradients.markers import Reach, marked_unless_beaten
 from tracer.gradients.ruled import Ruled
 from tracer.gradients.splicing import traced_before
-from tracer.ir import compat
 from tracer.ir.graph import Node
 from tracer.ir.jaxprs import bind_node
 
@@ -37,6 +37,12 @@ def _given_nothing_by_rule(node: Node, *operands: Array) -> list[Array]:
     return [each == 0 for each in node.params["derivative"].backward([probe], [result], operands)]
 
 
+def _gets_nothing(node: Node, x: Array) -> Array:
+    """A user may have given JAX's function another derivative, such as a straight-through one."""
+    result, pullback = jax.vjp(lambda x: bind_node(node, [x])[0], x)
+    return pullback(jnp.ones_like(result))[0] == 0
+
+
 _OF_PRIMITIVES: dict[str, Contest] = {
     "max": lambda _, a, b: [a < b, b < a],
     "min": lambda _, a, b: [a > b, b > a],
@@ -44,10 +50,10 @@ _OF_PRIMITIVES: dict[str, Contest] = {
     "reduce_max": _beaten_in_reduction,
     "reduce_min": _beaten_in_reduction,
 }
-# The derivatives of these select, so an infinite cotangent never gets to a loser.
+# JAX's derivatives of these select, so an infinite cotangent never gets to a loser.
 _OF_FUNCTIONS: dict[str | None, Contest] = {
-    "relu": lambda _, x: [x < 0],
-    "relu6": lambda _, x: [(x < 0) | (x > 6)],
+    "relu": lambda node, x: [(x < 0) & _gets_nothing(node, x)],
+    "relu6": lambda node, x: [((x < 0) | (x > 6)) & _gets_nothing(node, x)],
 }
 
 
@@ -77,8 +83,8 @@ def with_losers_dropped(node: Node, hazards: Hazards, is_cotangent_finite: bool)
 
 
 def _contest(node: Node) -> Contest | None:
-    if node.op == "custom_jvp_call":
-        return _OF_FUNCTIONS.get(compat.name_in_jax(node.graphs()[0].debug_info))
+    if node.op == "custom_jvp_call" and len(node.inputs) == 1:
+        return _OF_FUNCTIONS.get(function_of_jax(node))
     rule = node.params.get("derivative")
     if isinstance(rule, Ruled) and rule.settles_ties:
         return _given_nothing_by_rule

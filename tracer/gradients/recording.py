@@ -70,6 +70,7 @@ class Recorder(Intercepting):
         self._nodes: list[Node] = []
         self._plain: dict[Value, Any] = {}
         self._evaluated = 0
+        self.relus = 0  # how many calls had JAX's own rule for one, which a graph does not show
         self._snapshots = Snapshots()
         self._recorded_casts: set[Value] = set()  # among the values that have been evaluated
         # The plain arrays that were cast from booleans, by id.
@@ -144,6 +145,12 @@ class Recorder(Intercepting):
         results = primitive.bind_with_trace(self.parent_trace, operands, types, params)
         self._note_casts(Booleans().within(graph), graph, compat.flatten_results(results)[0])
         return results
+
+    def process_custom_jvp_call(
+        self, primitive: Any, fun: Any, jvp: Any, operands: Any, /, **params: Any
+    ) -> Any:
+        self.relus += compat.is_rule_of_relu(jvp)
+        return super().process_custom_jvp_call(primitive, fun, jvp, operands, **params)
 
     def hand_on(self, process: Process, has_rule: bool = False) -> Any:
         """These hold Python functions, which may close over tracers: only tracing them tells."""

@@ -76,10 +76,13 @@ def reused(
     return kept if is_new else function
 
 
-def can_recur(graph: Graph) -> bool:
-    """JAX wraps the rules of a custom derivative anew at each call, so no two are equal."""
-    custom = (node for node in graph.nodes if node.op in ("custom_jvp_call", "custom_vjp_call"))
-    return all(map(_has_fixed_rule, custom))
+def can_recur(graph: Graph, relus: int) -> bool:
+    """JAX wraps the rules of a custom derivative anew at each call, so no two are equal.
+
+    `relus` of its calls are known to have JAX's own rule.
+    """
+    custom = [node for node in graph.nodes if node.op in ("custom_jvp_call", "custom_vjp_call")]
+    return len(custom) == relus and all(map(_has_fixed_rule, custom))
 
 
 def _has_fixed_rule(node: Node) -> bool:

@@ -37,8 +37,7 @@ def with_rule_under_vmap(
     places = _places(body) if len(body.inputs) == len(node.inputs) else None
     if places and all(_is_trailing(axes, node.outputs[0]) for axes in places):
         return [with_rule(node, op, backward, debug_info)]
-    # Of JAX's functions, only `outer` pairs its operands' axes otherwise than by broadcasting.
-    if places and len(places) > 1 and compat.name_in_jax(body.debug_info) not in (None, "outer"):
+    if places and _is_elementwise_in_jax(body):
         *before, call = _on_lined_up_operands(node, op, places)
         return [*before, with_rule(call, op, backward, debug_info)]
     warnings.warn(
@@ -48,6 +47,17 @@ def with_rule_under_vmap(
         stacklevel=2,
     )
     return [with_rule(node, op, backward, debug_info)]
+
+
+def _is_elementwise_in_jax(body: Graph) -> bool:
+    """For a body that has `_places`: whether it was `vmap` that moved the axes."""
+    # Of JAX's functions, only `outer` pairs its operands' axes otherwise than by broadcasting.
+    if compat.name_in_jax(body.debug_info) in (None, "outer"):
+        return False
+    if len(body.inputs) > 1:
+        return True
+    computes = any(node.op in ops.ELEMENTWISE for node in inline_calls(body).nodes)
+    return computes and body.inputs[0].size == body.outputs[0].size
 
 
 def _places(body: Graph) -> list[Axes] | None:
@@ -70,8 +80,8 @@ def _place_of(operand: Value, body: Graph) -> Axes | None:
         if axes is None or arriving:
             return None
         places[node.outputs[0]] = axes
-    unused = tuple(range(len(result.shape) - len(operand.shape), len(result.shape)))
-    return places.get(result, unused)
+    # Only the rule reads an operand that the result ignores, so nothing shows where its axes go.
+    return places.get(result, None if operand.shape else ())
 
 
 def _moved(axes: Axes, node: Node) -> Axes | None:

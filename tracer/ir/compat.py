@@ -64,6 +64,7 @@ WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 STOPS_PROPAGATION = frozenset({"chlo.erf"} if jax.__version_info__ < (0, 12) else ())
 
 # Makes a nested jit vanish while it is lowered. Older versions have no such value.
+_RELU_RULES = [getattr(each, "jvp", each) for each in (jax.nn.relu, jax.nn.relu6)]
 LATE_INLINING = getattr(getattr(jax, "Inline", None), "JAX_LATE", None)
 
 _JAX_FOLDER = os.path.dirname(jax.__file__)
@@ -397,6 +398,11 @@ def is_softmax(debug_info: core.DebugInfo) -> bool:
 def is_logsumexp(debug_info: core.DebugInfo) -> bool:
     """Whether a jaxpr is the body of the `custom_jvp` that `logsumexp` is from 0.12."""
     return name_in_jax(debug_info) == "_logsumexp_impl"
+
+
+def is_rule_of_relu(jvp: Any) -> bool:
+    """Whether the rule that a trace is given with a `custom_jvp` is JAX's for relu or relu6."""
+    return any(getattr(jvp, "f", None) is each for each in _RELU_RULES)
 
 
 def name_in_jax(debug_info: core.DebugInfo) -> str | None:

@@ -21,6 +21,7 @@ OWN_DIRECTORIES = (
 )
 _MACHINERY = tuple(each + os.sep for each in (*OWN_DIRECTORIES, os.path.dirname(jax.__file__)))
 _TRACING = os.path.join(os.path.dirname(os.path.abspath(__file__)), "tracing.py")
+OWN_SCOPE = "tracer:"  # begins the name of a scope that we add
 _NO_LAYERS = {"checkpoint", "rematted_computation"}
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 
@@ -60,11 +61,15 @@ class Place(NamedTuple):
 def place_of(sources: Sequence[SourceInfo]) -> Place:
     """`sources` are as for `user_line`."""
     names = [compat.names_in(source) for source in reversed(sources)]
-    layers = (x for scopes, _ in names for x in scopes if "->" not in x and x not in _NO_LAYERS)
+    layers = (x for scopes, _ in names for x in scopes if _is_layer(x))
     is_backward = any("transpose" in transformations for _, transformations in names)
     layer = "/".join(layers)
     is_told_by_line = not layer or any(map(_is_users, sources))
     return Place(user_line(sources) if is_told_by_line else Line("", 0), layer, is_backward)
+
+
+def _is_layer(scope: str) -> bool:
+    return not ("->" in scope or scope in _NO_LAYERS or scope.startswith(OWN_SCOPE))
 
 
 def _is_users(source: SourceInfo) -> bool:

@@ -7,7 +7,7 @@ import types
 import warnings
 import weakref
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, overload
 
 import jax
@@ -15,6 +15,7 @@ from jax.extend.core import find_top_trace
 
 from sharding import SpmdConfig
 from tracer.compiler.options import Options
+from tracer.compiler.restrictions import scope_for
 from tracer.ir.compat import at_top_level, dispatch_counter, jit
 from tracer.ir.sources import function_name
 from tracer.ir.tracing import Inner, inner_functions
@@ -168,8 +169,10 @@ class Compiled:
         return _Alike(self.options)
 
     def _describe_compiler(self) -> tuple[Options, Compiler | None]:
+        """For a whole gradient, in which the user's own rules must not reach other functions."""
         self._read_flags()
-        return self.options, self._alike() if self._spmd is None else None
+        options = replace(self.options, extra=())
+        return options, _Alike(options) if self._spmd is None else None
 
     def _note_call(self, args: Any, kwargs: Any) -> None:
         if at_top_level():
@@ -230,6 +233,8 @@ class Compiled:
             mode = inner_functions.value
             if mode is Inner.PLAIN:
                 announce(self._describe_compiler)
+                if runs and (scope := scope_for(self.options)):
+                    return jax.named_scope(scope)(self._plain), arguments
             if mode is Inner.PLAIN or (mode is Inner.CAPTURED and self.options == Options()):
                 return self._plain, arguments
             if runs and jits.shared.compiler and can_be_transformed(find_top_trace(())):
