@@ -247,3 +247,14 @@ def test_a_rule_follows_an_axis_that_vmap_moved(fn):
     weights, rules = normal(2, 3), {fn: straight_through}
     found = tracer.grad(lambda x: (jax.vmap(fn, 1, 1)(x) * weights).sum(), gradients=rules)(weights)
     assert_same(found, weights)
+
+
+@modes
+@pytest.mark.parametrize("zero", [0, 0.0, False])
+def test_a_mask_passes_through_a_rule_that_selects_zero(mode, zero):
+    rules = {"floor": lambda cotangent, output, x: jnp.where(x > 9, zero, cotangent)}
+
+    def loss(x):
+        return jnp.where(x > 0, jnp.floor(jnp.sqrt(x)), 0).sum()
+
+    assert_same(mode(tracer.grad(loss, gradients=rules))(array([-1.0, 4.0])), array([0, 0.25]))

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from tracer.gradients.closures import is_tracer
 from tracer.gradients.liveness.layouts import among_masks
 from tracer.gradients.liveness.masks import CLEANING_SCOPE, Fact, Mask, State, Tracked, is_cotangent
 from tracer.gradients.markers import marker_p, without_markers
@@ -95,8 +96,16 @@ def _step(node: Node, operands: list[Tracked]) -> Sequence[Tracked]:
         return operands[1:]
     else:
         keeps_zeros = node.op in ops.KEEP_CONSTANTS and operands[0].state is Fact.ZEROS
-        state = Fact.ZEROS if keeps_zeros else Fact.COEFFICIENT
+        state = Fact.ZEROS if keeps_zeros or _casts_zero(node, operands) else Fact.COEFFICIENT
     return [Tracked(each, state) for each in apply(node, *operands)]
+
+
+def _casts_zero(node: Node, operands: Sequence[Tracked]) -> bool:
+    """As for the integer in a rule's `jnp.where(condition, cotangent, 0)`."""
+    if node.op != "convert_element_type" or not node.outputs[0].is_inexact:
+        return False
+    number = operands[0].array
+    return compat.is_literal(number) and not is_tracer(number) and not np.any(np.asarray(number))
 
 
 def _cleans(graph: Graph) -> bool:
