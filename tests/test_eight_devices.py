@@ -34,6 +34,7 @@ def test_deselected():
 """
 
 
+@pytest.mark.slow
 def test_results_failures_and_crashes_come_back(tmp_path):
     (tmp_path / "conftest.py").write_text('pytest_plugins = ["tests.eight_devices"]')
     (tmp_path / "test_first.py").write_text(TESTS)

@@ -15,6 +15,7 @@ def corpus(*flags):
     return run_python(*command, JAX_DISABLE_MOST_OPTIMIZATIONS="0")
 
 
+@pytest.mark.slow
 def test_it_prints_and_saves_the_figures(tmp_path):
     done = corpus("--only=pooling", f"--json={tmp_path / 'figures.json'}")
     assert done.returncode == 0, done.stdout + done.stderr
@@ -33,6 +34,7 @@ def test_it_prints_and_saves_the_figures(tmp_path):
     assert all(re.search(rf"pooling .*{rule}", done.stdout) for rule in pooling["rules"])
 
 
+@pytest.mark.slow
 def test_a_program_that_fails_or_disagrees_is_named_and_there_is_no_mean():
     done = corpus("--only=faulty_pass|fickle", "--allocators=default")
     assert done.returncode == 1
@@ -50,6 +52,7 @@ def test_a_program_that_fails_or_disagrees_is_named_and_there_is_no_mean():
         ("--json=no/such/folder.json", "no file that can be written"),
     ],
 )
+@pytest.mark.slow
 def test_bad_flags_are_refused_before_anything_runs(flag, message):
     done = corpus(flag)
     assert done.returncode == 1

@@ -33,6 +33,7 @@ def measure_program(name, job):
 
 
 @pytest.mark.skipif(not allocators.is_available("kept"), reason="needs glibc")
+@pytest.mark.slow
 def test_only_the_second_allocator_reuses_executables_and_a_death_costs_one_row(monkeypatch):
     monkeypatch.chdir(ROOT)
     monkeypatch.setenv("MALLOC_ARENA_MAX", "7")

@@ -79,6 +79,7 @@ def test_run_leaves_the_script_as_it_is_and_tells_what_it_did(command, tmp_path)
         assert each.count("Verified: its first call agrees") == 3
 
 
+@pytest.mark.slow
 def test_run_takes_the_spmd_flags(command):
     done = command("run", "--spmd_config=cpu_8", *SPLIT, "--numerics=strict", "train.py")
     assert done.stdout.endswith("0.125 8\n"), done.stderr
@@ -151,6 +152,7 @@ threading.Thread(target=late).start()
     assert "No full report" not in done.stderr
 
 
+@pytest.mark.slow
 def test_export_finds_the_step(command, tmp_path):
     done = command("export", "--platforms=cpu,tpu", "--batch=ids", "--output=step", "train.py")
     assert done.stdout.startswith("step, exported with jax"), done.stderr
@@ -175,6 +177,7 @@ def test_export_names_custom_calls(command):
     assert "custom calls outside StableHLO's promise: lapack_spotrf_ffi" in done.stdout, done.stderr
 
 
+@pytest.mark.slow
 def test_plan_needs_no_hardware(command):
     done = command("plan", "--spmd_config=tpu_v4", "--devices=16", *SPLIT, "train.py")
     assert done.stdout.startswith("step on tpu"), done.stderr

@@ -225,6 +225,7 @@ HOLDERS = {
 
 @modes
 @pytest.mark.parametrize("name", HOLDERS)
+@pytest.mark.slow
 def test_what_a_function_closed_over_is_freed(name, mode):
     def fit(data):
         gradient = mode(tracer.grad(HOLDERS[name](data)))

@@ -27,6 +27,7 @@ def test_no_false_alarm_on_random_values():
     "fn", [switched, jnp.maximum, lambda a, b: jax.nn.relu(a - b), lambda a, b: max_pool(a - b)]
 )
 @pytest.mark.parametrize("gap", [0, 1e-7, 1e-5])
+@pytest.mark.slow
 def test_a_kink_within_the_nudge_is_no_failure(fn, gap):
     a = normal(4, 4)
     tracer.check_gradients(fn, a, normal(4, 4, seed=1).at[0].set(a[0] + gap))

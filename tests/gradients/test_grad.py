@@ -217,6 +217,7 @@ def test_equinox_with_missing_rows(mode):
     assert_same(mode(eqx.filter_grad(loss))(model), expected, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_diffrax():
     def loss(rate):
         term, saved = diffrax.ODETerm(lambda t, y, _: -rate * y), diffrax.SaveAt(ts=[0.5, 1])

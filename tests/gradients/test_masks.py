@@ -217,11 +217,13 @@ def check_against_forward_mode(names, seed):
 
 
 @pytest.mark.parametrize("layer", LAYERS)
+@pytest.mark.slow
 def test_each_layer_against_forward_mode(layer):
     assert check_against_forward_mode([layer], seed=len(layer))
 
 
 @pytest.mark.parametrize("seed", range(20))
+@pytest.mark.slow
 def test_random_programs_against_forward_mode(seed):
     check_against_forward_mode(np.random.default_rng(seed).choice(list(LAYERS), 3), seed)
 

@@ -105,6 +105,7 @@ def masked_layer(random):
 
 
 @pytest.mark.parametrize("seed", seeds(12))
+@pytest.mark.slow
 def test_a_random_loss_agrees_with_its_plain_twin(seed):
     random = np.random.default_rng(seed)
     settings = [name for name in PRESENT if random.random() < 0.3]

@@ -119,6 +119,7 @@ def test_forward_mode_refuses_a_rule_that_is_not_linear(rule):
         jax.jvp(tracer.differentiable(jnp.sin, gradients={"sin": rule}), (1.0,), (1.0,))
 
 
+@pytest.mark.slow
 def test_rules_neither_leak_nor_go_stale(register):
     shared = jax.jit(jnp.sin)
     own = tracer.compile(tracer.grad(shared, gradients={"sin": tripled}))

@@ -54,6 +54,7 @@ def test_every_kind_of_nesting_is_a_graph():
     assert holders == {*kinds, "jit"}
 
 
+@pytest.mark.slow
 def test_printing_is_the_same_in_every_process():
     code = "from tests.ir.test_graphs import *; print(tracer.capture(nested, normal(3, 2)))"
     first, second = (run_python("-c", code, PYTHONHASHSEED=seed).stdout for seed in "12")

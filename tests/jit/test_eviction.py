@@ -76,6 +76,7 @@ def test_a_large_cache_is_not_listed_at_every_write(tmp_path, limit_of_jax, monk
     assert kept(tmp_path) == [1, 2]
 
 
+@pytest.mark.slow
 def test_processes_that_compile_at_once_stay_within_the_limit(tmp_path):
     script = """
 import sys, numpy as np, tracer

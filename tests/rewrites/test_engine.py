@@ -225,6 +225,7 @@ def count_python_calls(fn):
 
 
 @pytest.mark.parametrize("kind", ["chain", "sum of lookups"])
+@pytest.mark.slow
 def test_work_is_linear_and_depth_is_no_limit(kind):
     def work(length):
         def chain(x):

@@ -50,6 +50,7 @@ def small_blocks(monkeypatch):
     "layer",
     [by_hand, pytest.param(in_flax, marks=pytest.mark.slow), in_equinox, with_grouped_heads],
 )
+@pytest.mark.slow
 def test_memory_grows_linearly(layer, small_blocks):
     step = assert_like_jit(gradients_of(layer), *inputs(263), rtol=1e-5)
     assert fired(step, *inputs(263)).count("block_attention") == 1

@@ -143,6 +143,7 @@ def test_a_loop_that_would_not_gain_says_why(step, shapes, reason, short_loops):
     ("rows", "steps", "is_rolled"),
     [(8, 30, False), (8, 120, True), (40, 120, False), (40, 400, True)],
 )
+@pytest.mark.slow
 def test_a_gradient_of_products_is_rolled_only_if_it_is_long(monkeypatch, rows, steps, is_rolled):
     monkeypatch.undo()
     run = unrolled(lambda t, h, w: h + 0.1 * jnp.tanh(h @ w), steps)
