@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.support import run_python
 
 TESTS = """
