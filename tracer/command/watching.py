@@ -55,10 +55,10 @@ class Watched(Compiled):
         """It shares this one's traces and executables."""
         return Compiled(self.fn, self.options, self.jit_options)
 
-    def _alike(self) -> Compiler:
+    def _alike(self, options: Options) -> Compiler:
         if not self.is_followed:
-            return super()._alike()
-        return _WatchedAlike(self.options, self.watcher, self.origin)
+            return super()._alike(options)
+        return _WatchedAlike(options, self.watcher, self.origin)
 
     def _warn(self, message: str) -> None:
         """Not as a warning, which the script may have told Python to raise."""

@@ -64,9 +64,9 @@ WIDENS_BFLOAT16 = jax.__version_info__ < (0, 11)
 STOPS_PROPAGATION = frozenset({"chlo.erf"} if jax.__version_info__ < (0, 12) else ())
 
 # Makes a nested jit vanish while it is lowered. Older versions have no such value.
-_RELU_RULES = [getattr(each, "jvp", each) for each in (jax.nn.relu, jax.nn.relu6)]
 LATE_INLINING = getattr(getattr(jax, "Inline", None), "JAX_LATE", None)
 
+_RELU_RULES = [getattr(each, "jvp", each) for each in (jax.nn.relu, jax.nn.relu6)]
 _JAX_FOLDER = os.path.dirname(jax.__file__)
 
 with jax.core.eval_context():

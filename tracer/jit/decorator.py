@@ -164,15 +164,15 @@ class Compiled:
     def _cache_size(self) -> int:
         return self._jits.entries()
 
-    def _alike(self) -> Compiler:
+    def _alike(self, options: Options) -> Compiler:
         """For what a transformation makes of this function."""
-        return _Alike(self.options)
+        return _Alike(options)
 
     def _describe_compiler(self) -> tuple[Options, Compiler | None]:
         """For a whole gradient, in which the user's own rules must not reach other functions."""
         self._read_flags()
         options = replace(self.options, extra=())
-        return options, _Alike(options) if self._spmd is None else None
+        return options, self._alike(options) if self._spmd is None else None
 
     def _note_call(self, args: Any, kwargs: Any) -> None:
         if at_top_level():
@@ -238,7 +238,8 @@ class Compiled:
             if mode is Inner.PLAIN or (mode is Inner.CAPTURED and self.options == Options()):
                 return self._plain, arguments
             if runs and jits.shared.compiler and can_be_transformed(find_top_trace(())):
-                transformed = Transformed(function_name(self.fn), jits.shared.calls, self._alike())
+                compiler = self._alike(self.options)
+                transformed = Transformed(function_name(self.fn), jits.shared.calls, compiler)
                 return functools.partial(transformed.call, self._plain), arguments
             return self._jit_for(DispatchKey(outermost=False, on_mesh=on_mesh)), arguments
         reads_placement = jits.reads_placement or on_mesh is not None
