@@ -259,3 +259,29 @@ def test_a_mask_passes_through_a_rule_that_selects_zero(mode, zero):
         return jnp.where(x > 0, jnp.floor(jnp.sqrt(x)), 0).sum()
 
     assert_same(mode(tracer.grad(loss, gradients=rules))(array([-1.0, 4.0])), array([0, 0.25]))
+
+
+@pytest.mark.parametrize("zero", [0, 0.0, False])
+def test_a_mask_passes_through_a_selected_zero_inside_shard_map(zero):
+    rules = {"floor": lambda cotangent, output, x: jnp.where(x > 9, zero, cotangent)}
+
+    def loss(x):
+        return jnp.where(x > 0, jnp.floor(jnp.sqrt(x)), 0).sum()
+
+    with jax.set_mesh(jax.make_mesh((1,), ("d",))):
+        gradient = jax.shard_map(tracer.grad(loss, gradients=rules), out_specs=jax.P("d"))
+        found = jax.jit(gradient)(jax.device_put(np.float32([-1, 4]), jax.P("d")))
+    np.testing.assert_array_equal(found, [0, 0.25])
+
+
+@modes
+def test_a_mask_passes_through_a_rule_with_a_counting_loop(mode):
+    def halve_twice(cotangent, output, x):
+        halves = jnp.full((2, *x.shape), 0.5)
+        return jax.lax.fori_loop(0, 2, lambda at, scaled: scaled * halves[at], cotangent)
+
+    def loss(x):
+        return jnp.where(x > 0, jnp.floor(jnp.sqrt(x)), 0).sum()
+
+    gradient = tracer.grad(loss, gradients={"floor": halve_twice})
+    assert_same(mode(gradient)(array([-1.0, 4.0])), array([0, 0.0625]))

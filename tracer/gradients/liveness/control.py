@@ -157,9 +157,7 @@ def _scan(node: Node, *operands: Tracked) -> Sequence[Tracked]:
     ]
     per_step = [each if isinstance(each, Fact) else each[1:] for each in whole]
     constant = [_outline(each.state) for each in fixed]
-    # JAX fills in zeros for the cotangent of a carry that nothing reads afterwards.
-    at_first = [Fact.DEAD if is_zero(each.state) else _outline(each.state) for each in initial]
-    carried = _settled(scan, constant, at_first, per_step)
+    carried = _settled(scan, constant, list(map(_at_first, initial)), per_step)
     body = _cleaned(scan.body, [*constant, *carried, *per_step])
     fixed_arrays, fixed_masks = _pack(fixed, constant)
 
@@ -176,6 +174,14 @@ def _scan(node: Node, *operands: Tracked) -> Sequence[Tracked]:
         for each, last in zip(_unpack(final, carried), body.returned, strict=False)
     ]
     return results + _unpack(stacked, body.returned[count:])
+
+
+def _at_first(carry: Tracked) -> Outline:
+    """JAX fills in zeros for the cotangent of a carry that nothing reads afterwards."""
+    if not is_zero(carry.state):
+        return _outline(carry.state)
+    is_inexact = jnp.issubdtype(jax.typeof(carry.array).dtype, jnp.inexact)
+    return Fact.DEAD if is_inexact else Fact.COEFFICIENT  # a counter is no cotangent
 
 
 def _settled(

@@ -4,9 +4,9 @@ from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
 
-from tracer.gradients.closures import is_tracer
 from tracer.gradients.liveness.layouts import among_masks
 from tracer.gradients.liveness.masks import CLEANING_SCOPE, Fact, Mask, State, Tracked, is_cotangent
 from tracer.gradients.markers import marker_p, without_markers
@@ -45,8 +45,7 @@ def run(graph: Graph, operands: Sequence[Tracked]) -> list[Tracked]:
     def read(value: Value) -> Tracked:
         if not isinstance(value, Constant):
             return tracked[value]
-        is_zero = value.literal and value.is_inexact and not np.any(np.asarray(value.data))
-        return Tracked(value.data, Fact.ZEROS if is_zero else Fact.COEFFICIENT)
+        return Tracked(value.data, Fact.ZEROS if _is_zero(value) else Fact.COEFFICIENT)
 
     for node in graph.nodes:
         tracked.update(zip(node.outputs, _step(node, list(map(read, node.inputs))), strict=True))
@@ -96,16 +95,14 @@ def _step(node: Node, operands: list[Tracked]) -> Sequence[Tracked]:
         return operands[1:]
     else:
         keeps_zeros = node.op in ops.KEEP_CONSTANTS and operands[0].state is Fact.ZEROS
-        state = Fact.ZEROS if keeps_zeros or _casts_zero(node, operands) else Fact.COEFFICIENT
+        state = Fact.ZEROS if keeps_zeros else Fact.COEFFICIENT
     return [Tracked(each, state) for each in apply(node, *operands)]
 
 
-def _casts_zero(node: Node, operands: Sequence[Tracked]) -> bool:
-    """As for the integer in a rule's `jnp.where(condition, cotangent, 0)`."""
-    if node.op != "convert_element_type" or not node.outputs[0].is_inexact:
-        return False
-    number = operands[0].array
-    return compat.is_literal(number) and not is_tracer(number) and not np.any(np.asarray(number))
+def _is_zero(constant: Constant) -> bool:
+    """Integers count too, as in a rule's `jnp.where(condition, cotangent, 0)`."""
+    is_number = jnp.issubdtype(constant.dtype, np.number) or constant.dtype == bool
+    return constant.literal and is_number and not np.any(np.asarray(constant.data))
 
 
 def _cleans(graph: Graph) -> bool:
