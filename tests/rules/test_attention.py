@@ -46,10 +46,7 @@ def small_blocks(monkeypatch):
     )
 
 
-@pytest.mark.parametrize(
-    "layer",
-    [by_hand, pytest.param(in_flax, marks=pytest.mark.slow), in_equinox, with_grouped_heads],
-)
+@pytest.mark.parametrize("layer", [by_hand, in_flax, in_equinox, with_grouped_heads])
 @pytest.mark.slow
 def test_memory_grows_linearly(layer, small_blocks):
     step = assert_like_jit(gradients_of(layer), *inputs(263), rtol=1e-5)

@@ -115,12 +115,7 @@ def watch(watcher: Watcher, options: Options, everything: bool = False, grad: bo
 
 
 def _with_flags(own: Options, flagged: Options) -> Options:
-    return replace(
-        own,
-        numerics="strict" if flagged.numerics == "strict" else own.numerics,
-        disabled=own.disabled | flagged.disabled,
-        autotune=own.autotune or flagged.autotune,
-    )
+    return replace(own.restricted_by(flagged), autotune=own.autotune or flagged.autotune)
 
 
 def _origin(frame: FrameType | None) -> Line | None:

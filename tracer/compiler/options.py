@@ -3,7 +3,7 @@
 import difflib
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import get_args
 
 from sharding import SpmdConfig
@@ -28,6 +28,11 @@ class Options(Policy):
     @property
     def rules(self) -> tuple[Rule, ...]:
         return (*self.extra, *BUILT_IN)
+
+    def restricted_by(self, other: "Options") -> "Options":
+        """These options, less whatever `other` forbids."""
+        numerics = "strict" if other.numerics == "strict" else self.numerics
+        return replace(self, numerics=numerics, disabled=self.disabled | other.disabled)
 
     @staticmethod
     def parse(

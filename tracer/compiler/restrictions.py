@@ -3,8 +3,6 @@
 Its call is put in a named scope, because that survives JAX's caches and its transformations.
 """
 
-from dataclasses import replace
-
 from tracer.compiler.options import Options
 from tracer.ir import compat
 from tracer.ir.graph import Graph
@@ -29,6 +27,5 @@ def restricted(options: Options, graph: Graph) -> Options:
     nodes = (node for each in graph.walk() for node in each.nodes)
     scopes = {name for node in nodes for name in compat.names_in(node.source)[0]}
     for inner in (_BY_SCOPE[name] for name in scopes if name in _BY_SCOPE):
-        numerics = "strict" if inner.numerics == "strict" else options.numerics
-        options = replace(options, numerics=numerics, disabled=options.disabled | inner.disabled)
+        options = options.restricted_by(inner)
     return options

@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 
+from tracer.gradients.hazards import function_of_jax
 from tracer.ir import compat, hijax
 from tracer.ir.graph import Constant, Graph, Node, Value, map_graph_params
 from tracer.jit.transformed import Compiler
@@ -87,14 +88,10 @@ def can_recur(graph: Graph, relus: int) -> bool:
 
 def _has_fixed_rule(node: Node) -> bool:
     """Whether it is a function of JAX's that has no options, so that its name says all."""
-    if node.op != "custom_jvp_call" or _name_in_jax(node) not in ("relu", "relu6"):
+    if node.op != "custom_jvp_call" or function_of_jax(node) not in ("relu", "relu6"):
         return False
     inner = {each.op for body in node.graphs()[0].walk() for each in body.nodes}
     return inner <= {"jit", "max", "min", "convert_element_type"}  # vmap may have moved axes there
-
-
-def _name_in_jax(call: Node) -> str | None:
-    return compat.name_in_jax(call.graphs()[0].debug_info)
 
 
 def _is_hashable(key: Any) -> bool:
@@ -132,7 +129,7 @@ def _describe(graph: Graph) -> list[Hashable]:
 
 def _params(node: Node) -> list[Hashable]:
     if _has_fixed_rule(node):
-        return [_name_in_jax(node)]
+        return [function_of_jax(node)]
     params = hijax.without_original(node).params
     params = map_graph_params(node.op, params, lambda body: id(_identity(body)))
     # As text, because 0.0 == -0.0 and NaN equals nothing.
